@@ -1,0 +1,68 @@
+"""Global optimisation with particle swarms that learn."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxswarm import objectives
+from jaxswarm.core.learned import LearnedPolicy
+from jaxswarm.core.policy import Decision, Feedback, Policy, Proposal, Search, static
+from jaxswarm.policies import PSO, TopologySwitch
+from jaxswarm.problem.bounds import Bounds
+from jaxswarm.running.asktell import ask, init, result, tell
+from jaxswarm.running.batch import minimize_batch
+from jaxswarm.running.policy_files import load_policy, save_policy
+from jaxswarm.running.result import Result, Status
+from jaxswarm.running.scipy_method import scipy_method
+from jaxswarm.running.single import minimize
+from jaxswarm.running.state import State
+from jaxswarm.running.state_files import load_state, save_state
+
+if TYPE_CHECKING:
+    from jaxswarm import plot
+    from jaxswarm.experiments.sweep import sweep
+    from jaxswarm.learning.ppo import PPO
+    from jaxswarm.learning.training import train
+
+__all__ = [
+    "PPO",
+    "PSO",
+    "Bounds",
+    "Decision",
+    "Feedback",
+    "LearnedPolicy",
+    "Policy",
+    "Proposal",
+    "Result",
+    "Search",
+    "State",
+    "Status",
+    "TopologySwitch",
+    "ask",
+    "init",
+    "load_policy",
+    "load_state",
+    "minimize",
+    "minimize_batch",
+    "objectives",
+    "plot",
+    "result",
+    "save_policy",
+    "save_state",
+    "scipy_method",
+    "static",
+    "sweep",
+    "tell",
+    "train",
+]
+__all__.remove("plot")  # It needs matplotlib, which `import *` must not.
+
+# These pull in optax, SciPy's statistics or matplotlib, which a search does not need.
+_LAZY = {"PPO": "learning.ppo", "train": "learning.training", "sweep": "experiments.sweep"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return importlib.import_module("jaxswarm.plot")
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"jaxswarm.{_LAZY[name]}"), name)
+    raise AttributeError(f"module 'jaxswarm' has no attribute {name!r}")

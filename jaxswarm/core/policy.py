@@ -1,0 +1,177 @@
+"""The policy protocol: how a swarm moves.
+
+Points are columns: a swarm is an array of shape (dimension, particles), which keeps the
+particles in the vector lanes of a CPU.
+"""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxswarm.core.box import Box
+from jaxswarm.core.score import Score
+from jaxswarm.core.stream import Stream
+
+MAX_PARTICLES = 30_000
+
+
+def static(default: Any) -> Any:
+    """A field that fixes shapes or structure. Changing it recompiles."""
+    return struct.field(pytree_node=False, default=default)
+
+
+class Search(struct.PyTreeNode):
+    """All that a policy may know of the search. In `tell` it includes the newest points."""
+
+    box: Box
+    stream: Stream  # New at each step; `ask` and the `tell` that answers it share one.
+    best_x: Array  # (dimension, 1)
+    best: Score
+    nfev: Array
+    max_evals: Array
+    slack: Array | None = None  # The violation forgiven for now, if there are equalities.
+    has_gradient: bool = static(False)
+
+    @property
+    def progress(self) -> Array:
+        """The share of the budget that is spent."""
+        return self.nfev.astype(self.box.dtype) / self.max_evals.astype(self.box.dtype)
+
+    def sample(self, name: str, count: int) -> Array:
+        """`count` points, uniform in the box."""
+        box = self.box
+        return box.lower + box.width * self.stream.uniform(name, (box.dimension, count), box.dtype)
+
+    def relax(self, score: Score) -> Score:
+        """The score to steer by. A swarm cannot travel along an equality that it must hit."""
+        if self.slack is None or score.violation is None:
+            return score
+        return score.replace(violation=jnp.maximum(score.violation - self.slack, 0))
+
+    def beats(self, score: Score, other: Score) -> Array:
+        """Where `score` is strictly better than `other`, once both are relaxed."""
+        return self.relax(score).beats(self.relax(other))
+
+
+class Proposal(struct.PyTreeNode):
+    """What `ask` returns. The loop confines and rounds the points, and enforces the budget."""
+
+    points: Array  # (dimension, n_points)
+    live: Array | None = None  # Which columns to evaluate; None for all.
+    # True asks for the value and gradient of the first column alone. Needs `has_gradient`.
+    wants_gradient: Array | bool = False
+
+
+class Feedback(struct.PyTreeNode):
+    """What `tell` receives."""
+
+    points: Array  # As proposed, but confined to the box, or replaced by the user's `x0`.
+    live: Array
+    score: Score  # Infinite where not live or not finite.
+    gradient: Array | None = None  # (dimension, 1), if the search has gradients.
+    features: Array | None = None  # (n_features, dimension, n_points)
+
+
+class Decision(struct.PyTreeNode):
+    """A record for PPO, with a leading axis of agents if there are several.
+
+    With `reward` None, emit it as the action is chosen: training rewards the progress of the
+    search from there on. Otherwise emit it once the reward is known.
+    """
+
+    made: Array
+    observation: Array
+    action: Array
+    reward: Array | None = None
+
+
+class Storable(struct.PyTreeNode):
+    """An immutable pytree that files can name, without pickle: a policy or a part of one."""
+
+    classes: ClassVar[dict[str, type[Storable]]] = {}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        Storable.classes[cls.stored_name()] = cls
+
+    @classmethod
+    def stored_name(cls) -> str:
+        # Our modules stay out of the name, so that moving a class breaks no saved file.
+        ours = cls.__module__.startswith("jaxswarm.")
+        return f"jaxswarm.{cls.__name__}" if ours else cls.__qualname__
+
+
+class Policy(Storable):
+    """Three pure functions, with numbers as traced leaves and structure as static fields.
+
+    `memory` is any pytree whose shapes stay the same from step to step.
+    """
+
+    n_particles: int | None = static(None)
+
+    uses_gradient: ClassVar[bool] = False
+
+    def init(self, search: Search) -> Any:
+        """The memory of a new search."""
+        raise NotImplementedError
+
+    def ask(self, memory: Any, search: Search) -> Proposal:
+        """The points to evaluate next."""
+        raise NotImplementedError
+
+    def tell(self, memory: Any, feedback: Feedback, search: Search) -> tuple[Any, Decision | None]:
+        """The memory after an evaluation, and a record of any decision taken."""
+        raise NotImplementedError
+
+    def prepare(self, dimension: int, max_evals: int) -> Self:
+        """This policy with its defaults filled in. Raises ValueError for a bad setting."""
+        size = self.n_particles
+        if size is None:
+            size = self.default_particles(dimension, max_evals)
+        if not isinstance(size, int | np.integer) or not 2 <= size <= MAX_PARTICLES:
+            raise ValueError(
+                f"n_particles must be an integer from 2 to {MAX_PARTICLES}, not {size!r}"
+            )
+        return self.replace(n_particles=int(size))
+
+    def default_particles(self, dimension: int, max_evals: int) -> int:
+        """A swarm that grows with the budget, in multiples of a CPU's vector width."""
+        return 8 * min(max(round((max_evals / dimension**0.5) ** 0.5 / 16), 1), 8)
+
+    @property
+    def size(self) -> int:
+        """`n_particles` of a prepared policy."""
+        assert self.n_particles is not None, "the policy has not been prepared"
+        return self.n_particles
+
+    @property
+    def n_points(self) -> int:
+        """How many columns `ask` returns."""
+        return self.size
+
+    @property
+    def feature_count(self) -> int:
+        """How many of the user's features it reads for each coordinate."""
+        return 0
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """The names of what it chooses between, for histories and plots."""
+        return ()
+
+    def choice(self, memory: Any) -> Array | int:
+        """The index in `choices` that is in force, or -1."""
+        return -1
+
+    def iterations(self, memory: Any, steps: Array) -> Array:
+        """What `Result.nit` reports, for methods whose iteration takes several steps."""
+        return steps
+
+    def refuses(self, memory: Any) -> Array | bool:
+        """True ends the search: the method is undefined for the values that it was told."""
+        return False

@@ -1,0 +1,1 @@
+"""Training of policies by proximal policy optimisation."""

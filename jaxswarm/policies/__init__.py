@@ -1,0 +1,12 @@
+"""The methods, and the names that they ship under."""
+
+from pathlib import Path
+from typing import Any
+
+from jaxswarm.policies.pso import PSO
+from jaxswarm.policies.topology_switch import TopologySwitch
+
+WEIGHTS = Path(__file__).parent / "weights"
+UNTRAINED: dict[Any, type] = {"pso": PSO}
+TRAINED: dict[Any, type] = {"topology": TopologySwitch}
+DEFAULT = "topology"

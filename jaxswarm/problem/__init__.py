@@ -1,0 +1,1 @@
+"""Turns what the user passes into checked arrays and traced functions."""

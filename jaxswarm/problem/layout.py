@@ -1,0 +1,111 @@
+"""The structure of a point, and the way between it and a flat vector."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def as_numbers(value: Any, name: str) -> Any:
+    """A float64 NumPy array, or a JAX array if the value is traced."""
+    if is_traced(value):
+        return jnp.asarray(value, float)
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "biufO":
+            return array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be real numbers in a regular array: {error}") from None
+    raise TypeError(f"{name} must be real numbers, not {array.dtype} values")
+
+
+def join(pieces: list[Any]) -> Any:
+    """Concatenates along the last axis, in NumPy unless a piece is traced."""
+    return (jnp if is_traced(pieces) else np).concatenate(pieces, axis=-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """A pytree's structure and the shapes of its leaves."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def dimension(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def unflatten(self, flat: Any) -> Any:
+        """Gives the last axis the user's structure, and keeps any leading axes."""
+        if self.shapes == (flat.shape[-1:],):
+            return self.structure.unflatten([flat])
+        leaves, start = [], 0
+        for shape in self.shapes:
+            stop = start + math.prod(shape)
+            leaves.append(flat[..., start:stop].reshape(flat.shape[:-1] + shape))
+            start = stop
+        return self.structure.unflatten(leaves)
+
+    def flatten_points(self, points: Any, name: str) -> Any:
+        """One point, or several along a leading axis, as an array (points, dimension)."""
+        pieces = []
+        for leaf, shape in zip(self._leaves(points, name), self.shapes, strict=True):
+            if shape not in (leaf.shape, leaf.shape[1:]) or leaf.size == 0:
+                raise ValueError(
+                    f"{name} has shape {leaf.shape} where the bounds have {shape}; give one "
+                    "point shaped like the bounds, or several along a first axis"
+                )
+            pieces.append(leaf.reshape(-1, math.prod(shape)))
+        if len({len(piece) for piece in pieces}) > 1:
+            raise ValueError(f"the parts of {name} hold different numbers of points")
+        return join(pieces)
+
+    def flatten_mask(self, mask: Any, name: str) -> np.ndarray | None:
+        """A boolean vector, or None if nothing is set. A dict may leave out names."""
+        if mask is None:
+            return None
+        if is_traced(mask):
+            raise TypeError(f"{name} fixes the compiled program, so it cannot be traced")
+        if isinstance(mask, bool | np.bool_):
+            return np.ones(self.dimension, bool) if mask else None
+        blank = self.unflatten(np.zeros(self.dimension))
+        leaves = self._leaves(_filled(blank, mask), name)
+        for leaf, shape in zip(leaves, self.shapes, strict=True):
+            if leaf.shape not in (shape, ()) or not np.isin(leaf, (0, 1)).all():
+                raise ValueError(
+                    f"{name} must hold True or False for each variable, in the shape {shape} "
+                    f"of the bounds; got {leaf.tolist()}"
+                )
+        pairs = zip(leaves, self.shapes, strict=True)
+        flat = join([np.broadcast_to(leaf, shape).ravel() for leaf, shape in pairs]) == 1
+        return flat if flat.any() else None
+
+    def describe(self, index: int) -> str:
+        """Names a flat coordinate as the user would write it."""
+        for path, leaf in jax.tree.leaves_with_path(self.unflatten(np.arange(self.dimension))):
+            for position in np.argwhere(leaf == index):
+                return f"x{jax.tree_util.keystr(path)}{position.tolist() or ''}"
+        raise IndexError(index)
+
+    def _leaves(self, tree: Any, name: str) -> list[Any]:
+        try:
+            leaves = self.structure.flatten_up_to(tree)
+        except ValueError as error:
+            raise ValueError(f"{name} must have the structure of the bounds: {error}") from None
+        return [as_numbers(leaf, name) for leaf in leaves]
+
+
+def _filled(blank: Any, given: Any) -> Any:
+    if isinstance(blank, dict) and isinstance(given, Mapping):
+        return blank | {key: _filled(blank.get(key), value) for key, value in given.items()}
+    return given

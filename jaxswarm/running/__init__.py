@@ -1,0 +1,1 @@
+"""The search loop, its drivers, its results and its files."""

@@ -1,0 +1,177 @@
+"""Searches whose points the caller evaluates: by hand, on a queue, or in a loop of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxswarm.core.box import Box
+from jaxswarm.core.score import select
+from jaxswarm.problem.bounds import read_bounds, round_inward
+from jaxswarm.problem.constraints import AT_MOST_ZERO
+from jaxswarm.problem.layout import as_numbers, is_traced
+from jaxswarm.problem.traced import Evaluation
+from jaxswarm.running import loop
+from jaxswarm.running.job import Options, make_setup
+from jaxswarm.running.programs import float64_on_cpu, is_staging, run_compiled, working_dtype
+from jaxswarm.running.result import Result
+from jaxswarm.running.state import Setup, State
+from jaxswarm.running.steppers import scatter, to_numpy
+
+
+def init(
+    bounds: Any,
+    *,
+    policy: Any = None,
+    seed: Any = 0,
+    max_evals: int | None = None,
+    target: float | None = None,
+    patience: int | None = None,
+    x0: Any = None,
+    integrality: Any = None,
+    periodic: Any = None,
+    constrained: bool = False,
+    history: bool | int = False,
+) -> State:
+    """Starts a search for `ask` and `tell`. The keywords are those of `minimize`.
+
+    With `constrained=True`, `tell` takes the constraints' values too. Python or NumPy bounds give
+    a float64 search on the CPU; JAX arrays, or an enclosing `jit`, follow JAX's precision.
+
+    >>> state = init([(-5, 5)] * 2, policy="pso", max_evals=1000)
+    >>> while not state.done:
+    ...     points, state = ask(state)
+    ...     state = tell(state, ((points - 1) ** 2).sum(axis=1))
+    >>> result(state).x.round(1)
+    array([1., 1.])
+    """
+    keywords = {k: v for k, v in locals().items() if k not in ("bounds", "constrained")}
+    in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(bounds))
+    in_jax = in_jax or is_traced(keywords) or is_staging()
+    dtype = working_dtype() if in_jax else np.dtype(np.float64)
+    setup = make_setup(read_bounds(bounds), Options(**keywords), dtype)
+    setup = setup.replace(constrained=bool(constrained))
+    return _call(first_state, setup, None if in_jax else _narrowed(setup.box))
+
+
+def ask(state: State) -> tuple[Any, State]:
+    """The points to evaluate, along a first axis, and the state to `tell` their values to.
+
+    Only the live points come back; under `jit` all do, and `state.live` marks those that count.
+    Asking again gives the same points. A finished search has none.
+    """
+    if _is_traced(state):
+        state = _in_working_precision(state)
+        points, asked = state.setup.box.snap(state.pending.points).T, jnp.ones((), bool)
+    else:
+        points = _call(_snapped, state.setup, state.pending.points)
+        points, asked = np.asarray(points)[np.asarray(state.live)], np.True_
+    return state.setup.layout.unflatten(points), state.replace(asked=asked)
+
+
+def tell(state: State, values: Any, *, constraints: Any = None, features: Any = None) -> State:
+    """Gives the search one value for each point from `ask`, in order. NaN marks a failure.
+
+    Args:
+        constraints: For a constrained search, shape (points,) or (points, m); <= 0 is feasible.
+        features: For a policy with `n_features`, shape (points, n_features, dimension).
+    """
+    traced = _is_traced(state) or is_traced((values, constraints, features))
+    setup = state.setup
+    if not is_traced(state.asked) and not state.asked:
+        raise ValueError("tell needs the state that ask returned: points, state = ask(state)")
+    count = setup.policy.n_points if traced else int(np.sum(state.live))
+    if (constraints is None) == setup.constrained:
+        raise ValueError("pass constraints= to tell if and only if init had constrained=True")
+    if (features is None) == bool(setup.policy.feature_count):
+        raise ValueError("pass features= to tell if and only if the policy has n_features")
+    values, violation = _shaped(values, "values", (count,)), None
+    if constraints is not None:
+        constraints = as_numbers(constraints, "constraints")
+        constraints = constraints[:, None] if constraints.ndim == 1 else constraints
+        constraints = _shaped(constraints, "constraints", (count, *constraints.shape[1:2]))
+        with np.errstate(invalid="ignore"):
+            violation = AT_MOST_ZERO.violation(constraints, jnp if traced else np)
+    if features is not None:
+        shape = (count, setup.policy.feature_count, setup.box.dimension)
+        features = _shaped(features, "features", shape).transpose(1, 2, 0)
+    evaluation = Evaluation(values, violation, features)
+    if traced:
+        return run_compiled(_told, _in_working_precision(state), evaluation)
+    return _call(_told, state, scatter(evaluation, np.asarray(state.live)))
+
+
+def result(state: State) -> Result:
+    """The result so far of an ask/tell search."""
+    if _is_traced(state):
+        state = _in_working_precision(state)
+    return _call(loop.conclude, state.setup, state.run)
+
+
+def first_state(setup: Setup, narrow_box: Box | None) -> State:
+    run = loop.start(setup)
+    return State(setup, run, loop.propose(setup, run), jnp.zeros((), bool), narrow_box)
+
+
+def _snapped(setup: Setup, points: jax.Array) -> jax.Array:
+    return setup.box.snap(points).T
+
+
+def _told(state: State, evaluation: Evaluation) -> State:
+    setup = state.setup
+    evaluation = jax.tree.map(lambda leaf: leaf.astype(setup.box.dtype), evaluation)
+    run, _ = loop.absorb(setup, state.run, state.pending, evaluation)
+    run = select(state.done, state.run, run)
+    return state.replace(run=run, pending=loop.propose(setup, run), asked=jnp.zeros((), bool))
+
+
+def _shaped(values: Any, name: str, shape: tuple[int, ...]) -> Any:
+    array = as_numbers(values, name)
+    if array.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {shape} for the points from ask, not {array.shape}"
+        )
+    return array
+
+
+def _is_traced(state: State) -> bool:
+    return is_traced(state) or is_staging()
+
+
+def _call(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Runs a step; a float64 state stays NumPy, where no JAX setting can round it."""
+    first = inputs[0]
+    box = (first.setup if isinstance(first, State) else first).box
+    in_numpy = isinstance(box.least, np.ndarray) and box.dtype == np.float64
+    if in_numpy and not is_traced(inputs) and not is_staging():
+        with float64_on_cpu():
+            return to_numpy(run_compiled(function, *inputs))
+    return run_compiled(function, *inputs)
+
+
+def _narrowed(box: Box) -> Box:
+    least, most = round_inward(np.asarray(box.least), np.asarray(box.most), np.float32)
+    # Limits that hold no float32 number would cross, which marks the search as invalid.
+    return box.replace(least=least, most=most)
+
+
+def _in_working_precision(state: State) -> State:
+    """A float64 state that enters a float32 `jit` is rounded, so its box must shrink."""
+    if state.narrow_box is None or working_dtype() == np.float64:
+        return state
+    return run_compiled(_with_narrow_box, state)
+
+
+def _with_narrow_box(state: State) -> State:
+    assert state.narrow_box is not None
+    box, x0 = state.narrow_box, state.setup.x0
+    setup = state.setup.replace(box=box, x0=None if x0 is None else box.confine(x0))
+    run = loop.reopen(setup, state.run)
+    pending = state.pending.replace(
+        points=box.confine(state.pending.points), live=state.live & (run.tally.status == 0)
+    )
+    return state.replace(setup=setup, run=run, pending=pending)

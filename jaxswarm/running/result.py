@@ -1,0 +1,106 @@
+"""What a search returns."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import numpy as np
+from flax import struct
+
+from jaxswarm.problem.layout import is_traced
+
+
+class Status(enum.IntEnum):
+    """Why a search stopped. Checkpoints hold these numbers, so they never change."""
+
+    RUNNING = 0
+    MAX_EVALS = 1
+    TARGET = 2
+    PATIENCE = 3
+    CALLBACK = 4
+    NO_FINITE_VALUE = 5
+    INFEASIBLE = 6
+    INVALID_INPUT = 7
+    REFUSED = 8
+
+
+_MESSAGES = {
+    Status.RUNNING: "The search is still running.",
+    Status.MAX_EVALS: "Used all of max_evals.",
+    Status.TARGET: "Reached the target.",
+    Status.PATIENCE: "No improvement within patience.",
+    Status.CALLBACK: "Stopped by the callback.",
+    Status.NO_FINITE_VALUE: "Every evaluation was NaN or infinite; none was finite.",
+    Status.INFEASIBLE: "No feasible point was found; x is the least infeasible.",
+    Status.INVALID_INPUT: "Nothing was evaluated: bounds, x0, seed or a limit is invalid.",
+    Status.REFUSED: "The policy is undefined for this objective's negative values.",
+}
+
+
+class Timeline(struct.PyTreeNode):
+    """The state of the search at each entry of `Result.history`."""
+
+    nfev: Any  # An even grid of evaluations, up to max_evals.
+    nit: Any
+    choice: Any  # An index into the policy's `choices`, or -1.
+
+
+class Result(struct.PyTreeNode):
+    """The best point of a search. In a batch every field has the batch's leading axes.
+
+    Attributes:
+        x: The best point evaluated, in the structure of the bounds.
+        fun: Its value, or infinity if no value was finite.
+        nfev, njev, nit: Points evaluated, gradients evaluated, and iterations.
+        status: A `Status`, as an integer.
+        violation: The summed constraint violation at `x`; 0 is feasible.
+        n_nonfinite: How many evaluations were NaN or infinite.
+        history: The best value within the first `timeline.nfev` evaluations, if asked for.
+    """
+
+    x: Any
+    fun: Any
+    nfev: Any
+    njev: Any
+    nit: Any
+    status: Any
+    violation: Any
+    n_nonfinite: Any
+    history: Any = None
+    timeline: Timeline | None = None
+
+    @property
+    def success(self) -> Any:
+        """Whether `x` has a finite value and is feasible."""
+        return (self.fun < np.inf) & (self.violation == 0) & (self.status != int(Status.REFUSED))
+
+    @property
+    def message(self) -> Any:
+        """The status in words: a string, or an array of strings for a batch."""
+        return np.array([_MESSAGES[status] for status in Status], object)[np.asarray(self.status)]
+
+    def summary(self) -> str:
+        """The text that printing a result shows."""
+        if is_traced(self) or not hasattr(self.status, "__array__"):
+            return f"Result(x={self.x}, fun={self.fun}, ...)"
+        codes, counts = np.unique(self.status, return_counts=True)
+        tally = "; ".join(
+            f"{n:,} x {_MESSAGES[code][:-1]}" for code, n in zip(codes, counts, strict=True)
+        )
+        fields = {"message": tally if np.ndim(self.status) else self.message}
+        for name in ("success", "fun", "x", "violation", "nfev", "njev", "nit", "n_nonfinite"):
+            fields[name] = getattr(self, name)
+        with np.printoptions(threshold=24, edgeitems=3, linewidth=86):
+            lines = (f"{name:>11}: {_text(value)}" for name, value in fields.items())
+            return "\n".join(line.replace("\n", "\n" + " " * 13) for line in lines)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",\n ".join(f"{key!r}: {_text(part)}" for key, part in value.items()) + "}"
+    return str(value)
+
+
+# Set here because flax's dataclass transform overwrites a `__repr__` in the class body.
+Result.__repr__ = Result.summary  # type: ignore[method-assign, assignment]

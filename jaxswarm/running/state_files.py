@@ -1,0 +1,62 @@
+"""Saves an ask/tell search, as between `ask` and `tell`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxswarm.core.box import Box
+from jaxswarm.problem.bounds import read_bounds
+from jaxswarm.problem.layout import Layout
+from jaxswarm.running.asktell import first_state
+from jaxswarm.running.checkpoints import named_leaves, restore_leaves
+from jaxswarm.running.state import Setup, State
+from jaxswarm.running.storage import PathLike, load_tree, save_tree
+
+_KIND = "ask/tell state"
+_ARRAYS = ("seed", "x0", "max_evals", "target", "patience", "valid", "history_stride")
+
+
+def save_state(state: State, path: PathLike) -> None:
+    """Writes the whole search to a safetensors file, replacing it atomically."""
+    if not isinstance(state, State):
+        raise TypeError(f"state must come from init, ask or tell, not be a {type(state).__name__}")
+    setup = state.setup
+    point = setup.layout.unflatten(np.zeros(setup.layout.dimension, bool))
+    contents = {
+        "setup": {name: getattr(setup, name) for name in ("policy", *_ARRAYS)}
+        | {"history_size": setup.history_size, "constrained": setup.constrained},
+        "box": named_leaves(setup.box),
+        "narrow_box": named_leaves(state.narrow_box),
+        "point": point if _is_plain(point) else None,
+        "search": named_leaves((state.run, state.pending, state.asked)),
+    }
+    save_tree(path, _KIND, contents)
+
+
+def load_state(path: PathLike, bounds: Any = None) -> State:
+    """Reads a saved search. `bounds` is needed only if it holds classes of your own."""
+    saved = load_tree(path, _KIND)
+    box = Box(**saved["box"])
+    if bounds is not None:
+        layout = read_bounds(bounds)[0]
+        if layout.dimension != box.dimension:
+            raise ValueError(f"bounds has {layout.dimension} variables; {path} has {box.dimension}")
+    elif saved["point"] is None:
+        raise ValueError(f"{path} cannot name the classes in its bounds; pass bounds= again")
+    else:
+        leaves, structure = jax.tree.flatten(saved["point"])
+        layout = Layout(structure, tuple(leaf.shape for leaf in leaves))
+    setup = Setup(**saved["setup"], box=box, layout=layout)
+    with jax.enable_x64(box.dtype == np.float64):
+        like = jax.eval_shape(first_state, setup, None)
+    search = restore_leaves((like.run, like.pending, like.asked), saved["search"], path)
+    return State(setup, *search, Box(**saved["narrow_box"]) if saved["narrow_box"] else None)  # type: ignore[call-arg]
+
+
+def _is_plain(node: Any) -> bool:
+    if type(node) in (dict, list, tuple):
+        return all(map(_is_plain, node.values() if isinstance(node, dict) else node))
+    return node is None or isinstance(node, np.ndarray)

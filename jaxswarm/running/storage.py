@@ -1,0 +1,118 @@
+"""The file format: safetensors with a JSON description, a version and a checksum."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxswarm.core.policy import Storable
+
+FORMAT_VERSION = 1
+PathLike = str | os.PathLike[str]
+
+
+def write_atomically(path: PathLike, data: bytes) -> None:
+    """After a crash at any moment, `path` holds either its old contents or the new."""
+    path = Path(path).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_tree(path: PathLike, kind: str, tree: Any) -> None:
+    """Saves nested dicts, lists, tuples, policies, arrays and plain values."""
+    arrays: dict[str, np.ndarray] = {}
+    header = {
+        "format": str(FORMAT_VERSION),
+        "kind": kind,
+        "tree": json.dumps(_encode(tree, arrays)),
+    }
+    header["checksum"] = _checksum(header, arrays)
+    write_atomically(path, safetensors.numpy.save(arrays, {"jaxswarm": json.dumps(header)}))
+
+
+def load_tree(path: PathLike, kind: str) -> Any:
+    """Reads what `save_tree` wrote. Raises ValueError for a damaged, newer or other file."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"there is no {kind} file at {path}")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = json.loads((file.metadata() or {})["jaxswarm"])
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        version, intact = int(header["format"]), header["checksum"] == _checksum(header, arrays)
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or is not a jaxswarm file ({error})") from None
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{path} has format {version}, from a newer jaxswarm; upgrade to open it")
+    if not intact:
+        raise ValueError(f"{path} is damaged: its checksum does not match its contents")
+    if header["kind"] != kind:
+        raise ValueError(f"{path} holds a {header['kind']}, not a {kind}")
+    try:
+        return _decode(json.loads(header["tree"]), arrays)
+    except LookupError as error:
+        raise ValueError(f"{path} holds a {error}; import or define that class first") from None
+    except TypeError as error:
+        raise ValueError(f"{path} does not fit the class as it is defined now: {error}") from None
+
+
+def _checksum(header: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(
+        json.dumps([header[key] for key in ("format", "kind", "tree")]).encode()
+    )
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {list(array.shape)}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _encode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if hasattr(node, "__array__"):
+        name = str(len(arrays))
+        # safetensors writes the raw buffer, which scrambles an array that is not contiguous.
+        arrays[name] = np.array(node, order="C")
+        return {"array": name}
+    if node is None or isinstance(node, bool | int | float | str):
+        return node
+    if isinstance(node, Storable):
+        fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        return {"class": node.stored_name(), "fields": _encode(fields, arrays)}
+    if isinstance(node, Mapping):
+        return {"dict": [[_encode(k, arrays), _encode(v, arrays)] for k, v in node.items()]}
+    if type(node) in (list, tuple):
+        return {type(node).__name__: [_encode(item, arrays) for item in node]}
+    raise TypeError(
+        f"cannot save a {type(node).__name__}: use arrays, numbers, strings, dicts, lists and tuples"
+    )
+
+
+def _decode(node: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    match node:
+        case {"array": name}:
+            return arrays[name]
+        case {"class": name, "fields": fields}:
+            return Storable.classes[name](**_decode(fields, arrays))
+        case {"dict": items}:
+            return {_decode(key, arrays): _decode(value, arrays) for key, value in items}
+        case {"list": items}:
+            return [_decode(item, arrays) for item in items]
+        case {"tuple": items}:
+            return tuple(_decode(item, arrays) for item in items)
+    return node
