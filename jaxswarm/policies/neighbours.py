@@ -51,10 +51,14 @@ def rewire(links: Array, ranks: Array, improved: Array, stream: Stream) -> Array
     improved, and part if not.
     """
     drawn = jnp.where(improved, -1, draw_partners(ranks, stream))
+    # Without the barrier XLA repeats the draw for each of the N x N pairs.
+    drawn, improved = lax.optimization_barrier((drawn, improved))
     met = (ranks[:, None] == drawn) | (drawn[:, None] == ranks)
     return jnp.where(met, improved[:, None] | improved, links)
 
 
-def global_leader(best: Score, best_x: Array) -> Array:
-    """The best personal best, as one column."""
-    return take(best_x, best.argbest()[None])
+def follow(best_x: Array, leaders: Array) -> Array:
+    """The personal bests of the leaders."""
+    # Without the barriers XLA finds each leader again for every coordinate, and then cannot
+    # vectorise the update that uses it.
+    return lax.optimization_barrier(take(best_x, lax.optimization_barrier(leaders)))

@@ -8,7 +8,6 @@ from flax import struct
 from jax import Array
 
 from jaxswarm.core.policy import Feedback, Policy, Proposal, Search, static
-from jaxswarm.core.score import take
 from jaxswarm.policies import neighbours
 from jaxswarm.policies.swarm import Swarm
 
@@ -77,13 +76,13 @@ class PSO(Policy):
         if links is not None:
             ranks = best.ranks()
             links = neighbours.rewire(links, ranks, improved, search.stream)
-            leaders = take(swarm.best_x, neighbours.linked_leaders(links, ranks))
+            leaders = neighbours.follow(swarm.best_x, neighbours.linked_leaders(links, ranks))
         elif self.topology == "ring":
-            leaders = take(swarm.best_x, neighbours.ring_leaders(best))
+            leaders = neighbours.follow(swarm.best_x, neighbours.ring_leaders(best))
         elif search.slack is None:
             leaders = search.best_x
         else:
-            leaders = neighbours.global_leader(best, swarm.best_x)
+            leaders = neighbours.follow(swarm.best_x, best.argbest()[None])
 
         def now(first: Any, final: Any) -> Array:
             return first if final is None else first + (final - first) * search.progress

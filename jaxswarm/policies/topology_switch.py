@@ -10,7 +10,6 @@ from jax import Array, lax
 
 from jaxswarm.core.learned import LearnedPolicy, Perceptron, initial_weights
 from jaxswarm.core.policy import Decision, Feedback, Proposal, Search, static
-from jaxswarm.core.score import take
 from jaxswarm.policies import neighbours
 from jaxswarm.policies.pso import ACCELERATION, INERTIA, MAX_SPEED
 from jaxswarm.policies.swarm import Swarm
@@ -89,7 +88,7 @@ class TopologySwitch(LearnedPolicy):
             ],
         )
         swarm = swarm.accelerate(
-            take(swarm.best_x, leaders), search, INERTIA, ACCELERATION, ACCELERATION, MAX_SPEED
+            neighbours.follow(swarm.best_x, leaders), search, INERTIA, ACCELERATION, ACCELERATION, MAX_SPEED
         )
         memory = SwitchMemory(
             swarm,
