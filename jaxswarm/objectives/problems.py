@@ -7,12 +7,12 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxswarm.objectives import functions
 from jaxswarm.objectives.functions import Array
+from jaxswarm.problem.bounds import read_bounds
 
 MAX_ROTATED_DIMENSION = 5_000
 
@@ -56,13 +56,10 @@ class Problem:
     periodic: Any = None
     jit: bool = True
 
-    @property
+    @functools.cached_property
     def dimension(self) -> int:
         """The number of variables."""
-        for side in ("lower", "lb"):  # jaxswarm's and SciPy's Bounds
-            if hasattr(self.bounds, side):
-                return sum(np.size(leaf) for leaf in jax.tree.leaves(getattr(self.bounds, side)))
-        return len(self.bounds)
+        return read_bounds(self.bounds)[0].dimension
 
     @property
     def keywords(self) -> dict[str, Any]:

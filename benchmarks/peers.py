@@ -1,0 +1,93 @@
+"""Other libraries' optimisers, as `jaxswarm.sweep` takes them.
+
+Each is `peer(fun, problem, max_evals, seed)`. The sweep counts the calls of `fun` and ends the run
+at the budget, so a peer that converges early simply starts again.
+"""
+
+import contextlib
+import itertools
+from unittest import mock
+
+import numpy as np
+import scipy.optimize
+
+
+def pycma(fun, problem, max_evals, seed):
+    """CMA-ES, its population doubled at each restart (IPOP: Auger and Hansen, 2005)."""
+    import cma
+
+    lower, upper = problem.bounds.T
+    width = upper - lower
+    rng = np.random.default_rng(seed)
+    population = 4 + int(3 * np.log(len(width)))
+    for restart in itertools.count():
+        options = {
+            "bounds": [0, 1],
+            "popsize": population * 2**restart,
+            "seed": int(rng.integers(1, 2**31)),
+            "verbose": -9,
+        }
+        search = cma.CMAEvolutionStrategy(rng.uniform(0.1, 0.9, len(width)), 0.2, options)
+        while not search.stop():
+            points = search.ask()
+            search.tell(points, [fun(np.minimum(lower + width * p, upper)) for p in points])
+
+
+def lshade(fun, problem, max_evals, seed):
+    """L-SHADE (Tanabe and Fukunaga, 2014) from minionpy, at its defaults."""
+    import minionpy
+
+    spent = 0
+
+    def evaluate(points):
+        nonlocal spent
+        spent += len(points)
+        return [fun(point) for point in points]
+
+    rng = np.random.default_rng(seed)
+    bounds = [tuple(pair) for pair in problem.bounds]
+    while spent < max_evals:
+        run_seed = int(rng.integers(2**31))
+        minionpy.LSHADE(evaluate, bounds, maxevals=max_evals - spent, seed=run_seed).optimize()
+
+
+def differential_evolution(fun, problem, max_evals, seed):
+    """SciPy's, without polishing, and without `tol`, which depends on the objective's offset."""
+    rng = np.random.default_rng(seed)
+    while True:
+        scipy.optimize.differential_evolution(
+            fun, problem.bounds, maxiter=max_evals, tol=0, atol=1e-12, polish=False, seed=rng
+        )
+
+
+def dual_annealing(fun, problem, max_evals, seed):
+    """SciPy's, at its defaults: with L-BFGS-B on finite differences as the local search."""
+    rng = np.random.default_rng(seed)
+    while True:
+        scipy.optimize.dual_annealing(fun, problem.bounds, seed=rng)
+
+
+def pyswarms(fun, problem, max_evals, seed):
+    """Global-best PSO with 40 particles and Clerc and Kennedy's (2002) coefficients."""
+    with quiet_pyswarms() as library:
+        np.random.seed(seed)  # noqa: NPY002 (pyswarms draws from the global generator)
+        options = {"w": 0.7298, "c1": 1.49618, "c2": 1.49618}
+        swarm = library.single.GlobalBestPSO(
+            40, len(problem.bounds), options, bounds=tuple(problem.bounds.T)
+        )
+        swarm.optimize(lambda points: np.array([fun(p) for p in points]), max_evals, verbose=False)
+
+
+@contextlib.contextmanager
+def quiet_pyswarms():
+    """The pyswarms module, kept from taking over the root logger and writing report.log."""
+    with mock.patch("logging.config.dictConfig"):
+        import pyswarms as library
+
+        yield library
+
+
+PEERS = {
+    peer.__name__: peer
+    for peer in (pycma, lshade, differential_evolution, dual_annealing, pyswarms)
+}
