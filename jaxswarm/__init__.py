@@ -20,6 +20,7 @@ from jaxswarm.running.state_files import load_state, save_state
 if TYPE_CHECKING:
     from jaxswarm import plot
     from jaxswarm.experiments.sweep import sweep
+    from jaxswarm.learning.experience import Task
     from jaxswarm.learning.ppo import PPO
     from jaxswarm.learning.training import train
 
@@ -36,6 +37,7 @@ __all__ = [
     "Search",
     "State",
     "Status",
+    "Task",
     "TopologySwitch",
     "ask",
     "init",
@@ -57,7 +59,12 @@ __all__ = [
 __all__.remove("plot")  # It needs matplotlib, which `import *` must not.
 
 # These pull in optax, SciPy's statistics or matplotlib, which a search does not need.
-_LAZY = {"PPO": "learning.ppo", "train": "learning.training", "sweep": "experiments.sweep"}
+_LAZY = {
+    "PPO": "learning.ppo",
+    "train": "learning.training",
+    "sweep": "experiments.sweep",
+    "Task": "learning.experience",
+}
 
 
 def __getattr__(name: str) -> Any:

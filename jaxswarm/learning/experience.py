@@ -1,0 +1,98 @@
+"""Gathers one iteration's decisions from a set of problems."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxswarm.core.learned import LearnedPolicy
+from jaxswarm.learning.rollouts import Rollouts, roll_out
+from jaxswarm.running import tiles
+from jaxswarm.running.job import Options, make_job
+from jaxswarm.running.programs import program_for
+from jaxswarm.running.result import Status
+
+MOST_RECORDS = 50_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Problems to train on, as `minimize_batch` takes them: one for each mapped row.
+
+    Attributes:
+        options: More keywords of `minimize`, such as `max_evals` or `constraints`.
+        optimum: The least value, if known. It shapes the reward; the policy never sees it.
+        tolerance: The error at which a problem counts as solved.
+        rows: Which rows to search; all unless given.
+        float64: Whether to search in float64 whatever JAX's setting.
+        n_particles: The swarm's size for these searches, in place of the policy's.
+    """
+
+    fun: Callable[..., Any]
+    bounds: Any
+    args: Any = ()
+    in_axes: Any = None
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    optimum: float | None = None
+    tolerance: float | None = None
+    rows: Iterable[int] | None = None
+    float64: bool = False
+    n_particles: int | None = None
+
+
+Family = Callable[[np.random.Generator], Iterable[Task]]
+
+
+class Episode(NamedTuple):
+    task: Task
+    rollouts: Rollouts
+
+
+def gather(policy: LearnedPolicy, tasks: Iterable[Task], rollouts: int, seed: int) -> list[Episode]:
+    """Searches each problem `rollouts` times, a problem a core."""
+    in_turn = tiles.runs_in_turn(tiles.read_devices(None)[0])
+    runs = np.arange(rollouts, dtype=np.int32)
+    pool = ThreadPoolExecutor(tiles.core_count() if in_turn else 1)
+    queued: list[Any] = []
+    try:
+        for task in tasks:
+            x64 = task.float64 or jax.config.jax_enable_x64  # type: ignore[attr-defined]
+            with jax.enable_x64(x64):
+                sized = policy.replace(n_particles=task.n_particles or policy.n_particles)
+                options = Options(policy=sized, args=task.args, seed=seed, **task.options)
+                job = make_job(task.fun, task.bounds, options, task.in_axes)
+                capacity = _capacity(job.setup, rollouts)
+                for row in range(job.arguments.n_rows or 1) if task.rows is None else task.rows:
+                    data = {i: np.asarray(rows[row]) for i, rows in job.arguments.rows.items()}
+                    inputs = job.setup, job.objective, data, np.int32(len(queued)), runs
+                    program = program_for(roll_out, *inputs, capacity=capacity, in_turn=in_turn)
+                    # Compiling here, not in the threads, does it once.
+                    compiled = program.lower(*inputs).compile()
+                    queued.append((task, pool.submit(_call, compiled, inputs, x64)))
+        return [Episode(task, future.result()) for task, future in queued]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _capacity(setup: Any, rollouts: int) -> int:
+    needed = setup.policy.max_decisions(setup.box.dimension, int(setup.max_evals))
+    if needed * rollouts > MOST_RECORDS:
+        raise ValueError(
+            f"{rollouts} rollouts of {needed:,} decisions pass the limit of {MOST_RECORDS:,}; "
+            "lower max_evals or rollouts"
+        )
+    return 1 << (needed - 1).bit_length()  # Few sizes, so that budgets share programs.
+
+
+def _call(compiled: Any, inputs: tuple[Any, ...], x64: bool) -> Rollouts:
+    with jax.enable_x64(x64):
+        rollouts = jax.device_get(compiled(*inputs))
+    if (rollouts.status == Status.REFUSED).any():
+        raise ValueError("this policy is undefined for the objective's negative values")
+    longest = int(rollouts.valid.sum(1).max())
+    return jax.tree.map(lambda leaf: leaf[:, :longest] if leaf.ndim > 1 else leaf, rollouts)

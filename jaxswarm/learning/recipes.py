@@ -1,0 +1,51 @@
+"""The keywords of `train` behind each shipped policy: `jaxswarm train NAME` runs them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxswarm.learning.experience import Task
+from jaxswarm.learning.families import Kind, draw_task
+from jaxswarm.learning.ppo import PPO
+from jaxswarm.objectives import rastrigin
+from jaxswarm.policies import TopologySwitch
+
+
+def plain_rastrigin(dimension: int, problems: int) -> Task:
+    """The topology paper's problem: 20 particles for 1,000 iterations."""
+    return Task(
+        rastrigin,
+        [(-5.12, 5.12)] * dimension,
+        options={"max_evals": 20_000},
+        optimum=0.0,
+        tolerance=1.0,
+        rows=range(problems),
+        n_particles=20,
+    )
+
+
+def _topology_problems(rng: np.random.Generator) -> list[Task]:
+    """The paper's Rastrigins, and generated problems so that it serves other searches too."""
+    generated = [
+        draw_task(rng, Kind(form, dimension, 1, float64=False), 6, max_evals)
+        for form, dimension, max_evals in (("regression", 4, 5000), ("landscape", 8, 8000))
+    ]
+    # A loose tolerance keeps the last digits of easy problems from outweighing the hard ones.
+    generated = [dataclasses.replace(task, tolerance=1e-2) for task in generated]
+    return [plain_rastrigin(30, 24), plain_rastrigin(10, 4), *generated]
+
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "topology": {
+        "policy": TopologySwitch(),
+        "family": _topology_problems,
+        "iterations": 120,
+        "rollouts": 8,
+        "ppo": PPO(
+            haste=0.0, gae_lambda=1.0, epochs=2, minibatch=4096, learning_rate=5e-3, critic=(32, 32)
+        ),
+    },
+}

@@ -1,0 +1,190 @@
+"""Trains a policy on the user's problems or on generated ones."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxswarm.core.learned import LearnedPolicy
+from jaxswarm.learning.experience import Family, Task, gather
+from jaxswarm.learning.families import general_family
+from jaxswarm.learning.learner import Learner, learn, new_learner
+from jaxswarm.learning.ppo import PPO
+from jaxswarm.problem.arguments import read_arguments
+from jaxswarm.problem.bounds import read_bounds
+from jaxswarm.problem.fingerprint import array_digest
+from jaxswarm.running.checkpoints import (
+    Saver,
+    load_if_resuming,
+    named_leaves,
+    refuse_differences,
+    restore_leaves,
+)
+from jaxswarm.running.job import read_count, read_seed
+from jaxswarm.running.policy_files import resolve_policy
+from jaxswarm.running.progress import progress_bar
+from jaxswarm.running.storage import PathLike, write_atomically
+
+_KIND = "training checkpoint"
+_SEARCH_OPTIONS = {
+    "max_evals", "target", "patience", "x0", "integrality", "periodic", "constraints", "features",
+    "gradient",
+}  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """The trained policy, and a dict of figures for each iteration."""
+
+    policy: Any
+    log: list[dict[str, float]] = dataclasses.field(repr=False)
+
+
+def train(
+    policy: Any,
+    fun: Callable[..., Any] | None = None,
+    bounds: Any = None,
+    *,
+    args: Any = (),
+    in_axes: Any = None,
+    optimum: float | None = None,
+    tolerance: float | None = None,
+    family: Family | None = None,
+    iterations: int = 100,
+    problems: int = 16,
+    rollouts: int = 8,
+    ppo: PPO | None = None,
+    seed: int = 0,
+    progress: bool = False,
+    log: PathLike | None = None,
+    checkpoint: PathLike | None = None,
+    resume: bool = False,
+    **options: Any,
+) -> Training:
+    """Improves a policy by PPO. Judge the result on problems that it has not seen.
+
+    Args:
+        policy: A `LearnedPolicy`, or a name or path. Training starts from its weights.
+        fun, bounds, args, in_axes: The problems, as in `minimize_batch`. Without `fun` and
+            `family`, they are drawn from the built-in generated family.
+        optimum: The least value of `fun`, if known. It shapes the reward and nothing else.
+        tolerance: The error below which there is no more reward.
+        family: Instead of `fun`: takes a NumPy generator, and returns an iteration's `Task`s.
+        iterations: How many times to gather searches and update the policy.
+        problems: Rows drawn for each iteration.
+        rollouts: Searches of each problem, which are compared with one another.
+        ppo: Settings; `PPO.for_policy(policy)` unless given.
+        log: A CSV file that gets a row for each iteration.
+        checkpoint, resume: As in `minimize`. A resumed run ends as an uninterrupted one.
+        **options: Keywords of `minimize` for the searches of `fun`, such as `max_evals`.
+    """
+    policy = resolve_policy(policy)
+    if not isinstance(policy, LearnedPolicy):
+        raise TypeError(f"policy must be one that learns; {type(policy).__name__} has no weights")
+    for name in options.keys() - _SEARCH_OPTIONS:
+        raise TypeError(
+            f"train cannot honour {name}; it takes {', '.join(sorted(_SEARCH_OPTIONS))}"
+        )
+    iterations, problems, rollouts = (
+        int(read_count(count, name, 0, 1_000_000))
+        for name, count in {
+            "iterations": iterations,
+            "problems": problems,
+            "rollouts": rollouts,
+        }.items()
+    )
+    ppo, words = ppo or PPO.for_policy(policy), read_seed(seed)[0].tolist()
+    identity = {"policy": policy, "seed": words, "ppo": vars(ppo), "sizes": [problems, rollouts]}
+    if fun is None:
+        if options or bounds is not None or optimum is not None or tolerance is not None:
+            raise ValueError("bounds, optimum, tolerance and search options need fun")
+        family = family or general_family(problems)
+    elif family is not None or bounds is None:
+        raise ValueError("pass fun with bounds, or else family")
+    else:
+        task = Task(fun, bounds, args, in_axes, options, optimum, tolerance)
+        family, identity["problem"] = _rows_of(task, problems), _describe(task)
+
+    saved = load_if_resuming(checkpoint, resume, _KIND)
+    if log is not None and saved is None and Path(log).exists():
+        raise ValueError(f"log {log} exists; delete it or give another path")
+    weights_seed = int(np.random.default_rng(words).integers(2**31))
+    if policy.params is None:
+        policy = policy.replace(params=policy.initial_params(weights_seed))
+    run = _Run(policy, None, [], 0)
+    if saved is not None:
+        refuse_differences(checkpoint, saved["identity"], identity)  # type: ignore[arg-type]
+        run = _Run.restore(saved, ppo, checkpoint)
+
+    saver = Saver(checkpoint, _KIND, lambda: {"identity": identity} | run.contents())
+    with saver.guard(), progress_bar(progress, iterations, "iterations", len(run.log)) as bar:
+        for iteration in range(len(run.log), iterations):
+            rng = np.random.default_rng([*words, iteration])
+            episodes = gather(run.policy, family(rng), rollouts, int(rng.integers(2**63)))
+            if not episodes:
+                raise ValueError("family returned no problems")
+            n_observed = episodes[0].rollouts.observation.shape[-1]
+            learner = run.learner or new_learner(run.policy, n_observed, ppo, weights_seed + 1)
+            rate = ppo.learning_rate * (1 - (1 - ppo.final_rate) * iteration / iterations)
+            learner, figures = learn(learner, episodes, ppo, rate, rng)
+            rows = [*run.log, {"iteration": iteration + 1} | figures]
+            run = _Run(learner.policy, learner, rows, n_observed)
+            saver.save_if_due()
+            if log is not None:
+                _write_log(log, rows)
+            bar.set_postfix(best=figures["best"], entropy=figures["entropy"], refresh=False)
+            bar.update(1)
+    return Training(run.policy, run.log)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """Replaced whole, so that an interruption never saves half an iteration."""
+
+    policy: LearnedPolicy
+    learner: Learner | None
+    log: list[dict[str, float]]
+    n_observed: int
+
+    def contents(self) -> dict[str, Any]:
+        return vars(self) | {"learner": named_leaves(self.learner)}
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any], ppo: PPO, path: Any) -> _Run:
+        learner = None
+        if saved["log"]:
+            like = new_learner(saved["policy"], saved["n_observed"], ppo, 0)
+            learner = restore_leaves(like, saved["learner"], path)
+            learner = learner._replace(
+                kl_penalty=float(learner.kl_penalty), value_scale=float(learner.value_scale)
+            )
+        return cls(saved["policy"], learner, saved["log"], saved["n_observed"])
+
+
+def _rows_of(task: Task, count: int) -> Family:
+    n_rows = read_arguments(task.args, task.in_axes, None).n_rows or 1
+
+    def draw(rng: np.random.Generator) -> list[Task]:
+        return [dataclasses.replace(task, rows=rng.choice(n_rows, count, replace=count > n_rows))]
+
+    return draw
+
+
+def _describe(task: Task) -> list[Any]:
+    arguments = read_arguments(task.args, task.in_axes, None)
+    arrays = [*read_bounds(task.bounds)[1:], *(arguments.data | arguments.rows).values()]
+    return [[array_digest(array) for array in arrays], task.options.get("max_evals")]
+
+
+def _write_log(path: PathLike, rows: list[dict[str, float]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]))
+    writer.writeheader()
+    writer.writerows(rows)
+    write_atomically(path, text.getvalue().encode())

@@ -1,0 +1,196 @@
+"""A generated family of landscapes, for training and for choosing designs.
+
+A landscape is a few basins, of which one holds the optimum, 0. Each basin is a bowl with its own
+centre, rotation, conditioning and power; it may bend into a valley, end in a ridge, or be
+lopsided, terraced or rippled. All of that is data, so one compiled program serves a dimension.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+HALF_WIDTH = 1.0
+N_DECOYS = 24
+N_OBSERVATIONS = 24
+
+
+class Landscape(NamedTuple):
+    centre: Any
+    frame: Any  # Rotation and conditioning, from x - centre to the bowl's coordinates.
+    ripple_frame: Any
+    skew: Any  # How much steeper each coordinate is on its positive side.
+    bend: Any  # Of a curved valley.
+    ridge: Any  # The weight of a cone about the first axis.
+    quartic: Any  # Per coordinate: 1 makes the bottom flat.
+    terrace: Any  # The size of a step; 0 for none.
+    power: Any
+    ripple: Any  # Amplitudes: of wells, of finer wells within them, and of rings.
+    bowl: Any  # The weight of the bowl under the ripples.
+    decoy_centres: Any
+    decoy_floors: Any
+    decoy_scales: Any
+    has_decoys: Any
+    noise: Any  # Relative.
+    scale: Any
+
+
+def _wave(turns: Array) -> Array:
+    """From 0 at whole numbers to 1 between them: nearly sin^2(pi t), at a tenth of the cost."""
+    offset = turns - jnp.round(turns)
+    hump = 1 - 4 * offset * offset
+    return 1 - hump * hump
+
+
+def _times(matrix: Array, vector: Array) -> Array:
+    return jnp.matmul(matrix, vector, precision="highest")
+
+
+def landscape(x: Array, shape: Landscape) -> Array:
+    """The value at `x`, which is at least 0."""
+    offset = x - shape.centre
+    z = _times(shape.frame, offset)
+    z = z - shape.bend * jnp.concatenate([jnp.zeros_like(z[:1]), z[:-1] ** 2])
+    z = jnp.where(z > 0, z * shape.skew, z)
+    steps = jnp.round(z / jnp.where(shape.terrace > 0, shape.terrace, 1)) * shape.terrace
+    z = jnp.where(shape.terrace > 0, steps + 1e-3 * z, z)
+    squares = z * z
+    squares = squares * jnp.where(shape.quartic, squares / (squares + 0.1), 1)
+    cone = jnp.sqrt(squares[1:].sum() + 1e-36)
+    bowl = squares.sum() + shape.ridge * cone
+
+    def ripples() -> Array:
+        turns = _times(shape.ripple_frame, offset)
+        wells = _wave(turns).mean()
+        fine = (_wave(3 * turns) / 2 + _wave(9 * turns) / 4 + _wave(27 * turns) / 8).mean()
+        radius = jnp.sqrt(turns[1:] ** 2 + turns[:-1] ** 2 + 1e-36)
+        rings = (jnp.sqrt(radius) * _wave(6 * jnp.sqrt(jnp.sqrt(radius)))).mean()
+        return shape.ripple[0] * wells + shape.ripple[1] * fine + shape.ripple[2] * rings
+
+    def with_decoys(value: Array) -> Array:
+        distance = ((x - shape.decoy_centres) ** 2 * shape.decoy_scales).sum(-1)
+        return jnp.minimum(value, (shape.decoy_floors + distance).min())
+
+    zero = jnp.zeros((), x.dtype)
+    value = shape.bowl * bowl + lax.cond(shape.ripple.sum() > 0, ripples, lambda: zero)
+    value = lax.cond(shape.has_decoys, with_decoys, lambda value: value, value)
+    # The bits of the value stand in for a random draw, as the objective gets no key.
+    jitter = _wave(lax.stop_gradient(x.sum() * 1e4 + value * 1e5))
+    return shape.scale * (value * (1 + shape.noise * jitter) + 1e-36) ** shape.power
+
+
+def fence(x: Array, shape: Landscape) -> Array:
+    """Constraints that pass through the optimum, so that it stays the optimum."""
+    offset = x - shape.centre
+    normals = shape.decoy_centres[: min(len(x), 4)]
+    return _times(normals, offset) + 0.3 * (offset * offset).sum() * (jnp.arange(len(normals)) == 0)
+
+
+def fenced_landscape(x: Array, shape: Landscape) -> Array:
+    """A landscape that slopes toward `fence`, so that the constraints are active."""
+    return landscape(x, shape) - shape.scale * fence(x, shape).sum()
+
+
+def _rotation(rng: np.random.Generator, dimension: int, kind: str) -> np.ndarray:
+    if kind == "none":
+        return np.eye(dimension)
+    size = dimension if kind == "full" else max(dimension // 3, 2)
+    blocks = np.arange(dimension) // size
+    return np.linalg.qr(rng.normal(size=(dimension, dimension)) * (blocks[:, None] == blocks))[0]
+
+
+def draw_landscape(rng: np.random.Generator, dimension: int) -> Landscape:
+    """A random member. Features are drawn independently, so most members mix several."""
+
+    def chance(probability: float) -> bool:
+        return bool(rng.random() < probability)
+
+    def log_uniform(low: float, high: float, size: Any = None) -> Any:
+        return np.exp(rng.uniform(np.log(low), np.log(high), size))
+
+    rippled, has_decoys = chance(0.45), chance(0.22)
+    centre = rng.uniform(-0.85, 0.85, dimension) * (0.3 if chance(0.15) else 1)
+    if chance(0.1):
+        centre = np.where(rng.random(dimension) < rng.random(), np.sign(centre), centre)
+    kind = str(rng.choice(["none", "blocks", "full"], p=[0.27, 0.08, 0.65]))
+    rotation = _rotation(rng, dimension, kind)
+    # Exponents near 0 or far above 1 leave one soft or one stiff direction.
+    spectrum = np.linspace(0, 1, dimension) ** rng.choice([0.05, 1, 1, 1, 20])
+    stiffness = log_uniform(1, 10 if rippled or has_decoys else 3000) ** spectrum
+    bend = np.zeros(dimension)
+    if chance(0.25):
+        bend = log_uniform(0.5, 5) * (np.arange(dimension) < rng.choice([2, dimension]))
+        bend[1:] *= stiffness[1:] / stiffness[:-1] ** 2
+    ripple = np.zeros(3)
+    if rippled:
+        ripple = log_uniform(0.03, 1.5) * dimension * np.eye(3)[rng.choice(3, p=[0.55, 0.2, 0.25])]
+        ripple[0] += ripple[1] * rng.random()
+    wavelengths = log_uniform(1.5, 12) * (stiffness / np.sqrt(stiffness[-1])) ** rng.random()
+    n_decoys = rng.choice([1, 2, 6, N_DECOYS, N_DECOYS])
+    floors = rng.uniform(0.01, 0.3, N_DECOYS) * dimension**0.5
+    return Landscape(
+        centre=centre,
+        frame=stiffness[:, None] * rotation,
+        ripple_frame=wavelengths[:, None] * rotation,
+        skew=log_uniform(1, 30, dimension) if chance(0.2) else np.ones(dimension),
+        bend=bend,
+        ridge=log_uniform(0.3, 30) if chance(0.08) else 0.0,
+        quartic=rng.random(dimension) < (0.6 if chance(0.12) else 0),
+        terrace=log_uniform(0.01, 0.3) if chance(0.07) else 0.0,
+        power=log_uniform(0.5, 2) if chance(0.35) else 1.0,
+        ripple=ripple,
+        bowl=log_uniform(0.003, 0.1)
+        if rippled and chance(0.25)
+        else 1 / stiffness.mean() ** rippled,
+        decoy_centres=rng.uniform(-0.9, 0.9, (N_DECOYS, dimension)),
+        decoy_floors=np.where(np.arange(N_DECOYS) < n_decoys, floors, 1e30),
+        decoy_scales=log_uniform(0.4, 2.5, (N_DECOYS, dimension)) * (stiffness**2).mean(),
+        has_decoys=has_decoys,
+        noise=log_uniform(0.01, 0.5) if chance(0.04) else 0.0,
+        scale=log_uniform(1, 100),
+    )
+
+
+class Regression(NamedTuple):
+    truth: Any
+    inputs: Any  # (observations, units, dimension)
+    spread: Any  # How many decades each parameter's effect spans; 0 is linear.
+    mixture: Any  # The weights of a saturating, a peaked and a periodic response.
+
+
+def regression(x: Array, data: Regression) -> Array:
+    """The squared error of a small nonlinear model against its own output at `truth`."""
+
+    def predict(parameters: Array) -> Array:
+        effect = parameters * jnp.exp(data.spread * (parameters * parameters - 1))
+        drive = _times(data.inputs, effect)
+        soft = lax.rsqrt(1 + drive * drive)
+        responses = drive * soft, soft * soft, _wave(drive / 3 + 0.25)
+        return sum(w * r for w, r in zip(data.mixture, responses, strict=True)).sum(-1)
+
+    return ((predict(x) - predict(data.truth)) ** 2).sum()
+
+
+def draw_regression(rng: np.random.Generator, dimension: int) -> Regression:
+    count = max(N_OBSERVATIONS, 2 * dimension)
+    # Smooth, similar regressors are what make real fits ill-conditioned.
+    time = np.linspace(-1, 1, count)[:, None, None]
+    smooth = np.cos(
+        time * rng.uniform(0, dimension, (2, dimension)) + rng.uniform(0, 6, (2, dimension))
+    )
+    inputs = smooth + 10 ** rng.uniform(-2, 0) * rng.normal(size=smooth.shape)
+    return Regression(
+        truth=rng.uniform(-0.9, 0.9, dimension),
+        inputs=inputs * 10 ** rng.uniform(0, 1.1) / dimension**0.5,
+        spread=rng.uniform(0, 3, dimension) * (rng.random() < 0.4),
+        mixture=rng.dirichlet([0.5, 0.5, 0.5]),
+    )
+
+
+def stack(members: list[Any]) -> Any:
+    """Members as rows, for `in_axes=0`."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *members)
