@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxswarm import objectives
 from jaxswarm.core.learned import LearnedPolicy
 from jaxswarm.core.policy import Decision, Feedback, Policy, Proposal, Search, static
-from jaxswarm.policies import PSO, TopologySwitch
+from jaxswarm.policies import AIO, PSO, TopologySwitch
 from jaxswarm.problem.bounds import Bounds
 from jaxswarm.running.asktell import ask, init, result, tell
 from jaxswarm.running.batch import minimize_batch
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from jaxswarm.learning.training import train
 
 __all__ = [
+    "AIO",
     "PPO",
     "PSO",
     "Bounds",

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from jaxswarm.policies.aio import AIO
 from jaxswarm.policies.pso import PSO
 from jaxswarm.policies.topology_switch import TopologySwitch
 
 WEIGHTS = Path(__file__).parent / "weights"
-UNTRAINED: dict[Any, type] = {"pso": PSO}
+UNTRAINED: dict[Any, type] = {"pso": PSO, "aio": AIO}
 TRAINED: dict[Any, type] = {"topology": TopologySwitch}
 DEFAULT = "topology"
