@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import numbers
 from typing import Any
 
@@ -11,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxswarm.problem.bounds import FLOAT64_REMEDY
-from jaxswarm.problem.layout import is_traced
+from jaxswarm.problem.layout import is_key, is_number_list, is_traced
+
+_FEW = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +33,12 @@ class Arguments:
 
     def rebuild(self, arrays: dict[int, Any]) -> tuple[Any, ...]:
         """`args` with some leaves replaced."""
-        return self.structure.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(self.leaves)])
+        leaves = list(self.leaves)
+        for index, array in arrays.items():
+            if is_key(leaves[index]):
+                array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaves[index]))
+            leaves[index] = array
+        return self.structure.unflatten(leaves)
 
     def of_row(self, row: int) -> tuple[Any, ...]:
         """The `args` of one search."""
@@ -42,40 +50,70 @@ class Arguments:
 def read_arguments(args: Any, in_axes: Any, dtype: np.dtype | None) -> Arguments:
     """Splits `args` by `in_axes`. With a `dtype`, the arrays are checked for compiled use."""
     args = args if isinstance(args, tuple) else (args,)
-    leaves, structure = jax.tree.flatten(args)
+    prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    outline: Any
+    axes, outline = jax.tree.flatten_with_path(prefix, is_leaf=lambda axis: axis is None)
     try:
-        prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-        spread = jax.tree.broadcast(prefix, args, is_leaf=lambda axis: axis is None)
+        parts = outline.flatten_up_to(args)
     except ValueError:
         raise ValueError(
             f"in_axes must be None, an axis, or one entry for each of the {len(args)} args, as "
             f"in jax.vmap; got {in_axes!r}"
         ) from None
-    data, rows = {}, {}
-    axes = structure.flatten_up_to(spread)
-    for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(args)):
-        name, axis, array = f"args{jax.tree_util.keystr(path)}", axes[index], _as_array(leaf)
-        if dtype is not None and isinstance(array, np.ndarray):
-            array = _for_compiling(array, name, dtype)
-        if axis is not None:
-            rank = getattr(array, "ndim", 0)
-            if not isinstance(axis, numbers.Integral) or not -rank <= int(axis) < rank:
-                raise ValueError(f"in_axes maps axis {axis!r} of {name}, which has no such axis")
-            rows[index] = (np if isinstance(array, np.ndarray) else jnp).moveaxis(array, axis, 0)
-        elif array is not None:
-            data[index] = array
+    data, rows, leaves, skeletons = {}, {}, list[Any](), list[Any]()
+    for (path, axis), part in zip(axes, parts, strict=True):
+        # A Python function gets its unmapped arguments unopened, whatever they are.
+        unopened = dtype is None and axis is None
+        named, structure = jax.tree.flatten_with_path(
+            part, (lambda _: True) if unopened else _is_data_list
+        )
+        skeletons.append(structure)
+        for rest, leaf in named:
+            name = f"args{jax.tree_util.keystr(path + rest)}"
+            array = None if unopened else _as_array(leaf, name, dtype)
+            if axis is not None:
+                rows[len(leaves)] = _axis_first(array, axis, name, is_key(leaf))
+            elif array is not None:
+                data[len(leaves)] = array
+            leaves.append(leaf)
     sizes = sorted({len(array) for array in rows.values()})
     if len(sizes) > 1 or sizes == [0]:
         raise ValueError(f"the args that in_axes maps need one size above 0; they have {sizes}")
-    return Arguments(args, structure, leaves, data, rows)
+    whole = outline.unflatten(s.unflatten([0] * s.num_leaves) for s in skeletons)
+    return Arguments(args, jax.tree.structure(whole), leaves, data, rows)
 
 
-def _as_array(leaf: Any) -> Any:
-    if is_traced(leaf) or isinstance(leaf, jax.Array):
-        return leaf
-    if isinstance(leaf, numbers.Number) or hasattr(leaf, "__array__"):
-        return np.asanyarray(leaf)
+def _is_data_list(node: Any) -> bool:
+    """A regular list of numbers is one array, not thousands of arguments."""
+    if not isinstance(node, list) or not is_number_list(node):
+        return False
+    try:
+        np.shape(jax.tree.map(lambda _: 0, node))
+    except ValueError:
+        return False
+    return True
+
+
+def _as_array(leaf: Any, name: str, dtype: np.dtype | None) -> Any:
+    if is_key(leaf):
+        return jax.random.key_data(leaf)  # Plain words can be sliced and sent by NumPy.
+    if isinstance(leaf, jax.Array) or is_traced(leaf):
+        return jnp.asarray(leaf)
+    # These are switches, which `fun` compares and branches on.
+    if isinstance(leaf, bool | enum.Enum | str | type):
+        return None
+    if isinstance(leaf, numbers.Number | list) or hasattr(leaf, "__array__"):
+        array = np.asanyarray(leaf)
+        return array if dtype is None else _for_compiling(array, name, dtype)
     return None
+
+
+def _axis_first(array: Any, axis: Any, name: str, holds_keys: bool) -> Any:
+    rank = getattr(array, "ndim", 0) - holds_keys
+    if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
+        raise ValueError(f"in_axes maps axis {axis!r} of {name}, which has no such axis")
+    xp = jnp if is_traced(array) else np
+    return xp.moveaxis(array if xp is jnp else np.asanyarray(array), int(axis) % rank, 0)
 
 
 def _for_compiling(array: np.ndarray, name: str, dtype: np.dtype) -> np.ndarray:
@@ -103,7 +141,9 @@ def _harm_of_32_bits(array: np.ndarray) -> str | None:
     narrow = jax.dtypes.canonicalize_dtype(array.dtype)
     if size > float((np.finfo if narrow.kind == "f" else np.iinfo)(narrow).max):
         return f"overflows {narrow}"
-    if 0 < size < float(np.finfo(np.float32).tiny):
+    # Tiny entries of a long array are mostly tails that do not matter; of a short one, constants.
+    sizes = abs(finite) if array.size <= _FEW else np.array(size)
+    if ((sizes > 0) & (sizes < np.finfo(np.float32).tiny)).any():
         return "underflows float32"
     series = [finite] if size > 16 * (high - low) else []
     if array.ndim == 2 and size > 2**24:

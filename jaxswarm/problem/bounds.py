@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxswarm.core.box import Box
-from jaxswarm.problem.layout import Layout, as_numbers, is_traced, join
+from jaxswarm.problem.layout import Layout, as_numbers, is_number_list, is_traced, join
 
 MAX_DIMENSION = 10_000_000
 FLOAT64_REMEDY = 'call jax.config.update("jax_enable_x64", True) first, or pass jit=False'
@@ -35,13 +34,25 @@ class Bounds:
 
 
 def read_bounds(bounds: Any) -> tuple[Layout, Any, Any]:
-    """The layout of a point, and its flat lower and upper limits in float64."""
+    """The layout of a point, and its flat lower and upper limits: float64 unless traced."""
+    layout, lower, upper = _flat_limits(bounds)
+    if not is_traced(bounds):
+        return layout, lower, upper
+    # Python numbers beside the traced ones must still be rounded inward.
+    _, *written = _flat_limits(
+        jax.tree.map(lambda leaf: np.full(leaf.shape, np.nan) if is_traced(leaf) else leaf, bounds)
+    )
+    least, most = round_inward(written[0], written[1], jax.dtypes.canonicalize_dtype(float))
+    return layout, jnp.where(np.isnan(least), lower, least), jnp.where(np.isnan(most), upper, most)
+
+
+def _flat_limits(bounds: Any) -> tuple[Layout, Any, Any]:
     lower, upper = (
-        jax.tree.map(lambda leaf: as_numbers(leaf, "bounds"), side, is_leaf=_is_number_list)
+        jax.tree.map(lambda leaf: as_numbers(leaf, "bounds"), side, is_leaf=is_number_list)
         for side in _sides(bounds)
     )
     lower, upper = _spread(lower, upper), _spread(upper, lower)
-    structure = jax.tree.structure(lower)
+    structure: Any = jax.tree.structure(lower)
     if structure != jax.tree.structure(upper):
         raise ValueError("bounds: lower and upper must have the same pytree structure")
     xp = jnp if is_traced((lower, upper)) else np
@@ -57,12 +68,6 @@ def read_bounds(bounds: Any) -> tuple[Layout, Any, Any]:
         )
     lower, upper = (join([pair[side].ravel() for pair in pairs]) for side in (0, 1))
     return layout, lower, upper
-
-
-def _is_number_list(node: Any) -> bool:
-    return isinstance(node, list | tuple) and all(
-        isinstance(item, numbers.Number) or _is_number_list(item) for item in node
-    )
 
 
 def _spread(side: Any, other: Any) -> Any:
@@ -109,7 +114,7 @@ def make_box(
     """A checked box. Traced limits cannot raise; the loop gives their search a status."""
     integral = layout.flatten_mask(integrality, "integrality")
     wrapped = layout.flatten_mask(periodic, "periodic")
-    xp = jnp if is_traced(lower) else np
+    xp = jnp if is_traced((lower, upper)) else np
     least, most = lower, upper
     if integral is not None:
         least = xp.where(integral, xp.ceil(lower), lower)
@@ -130,6 +135,8 @@ def _faults(
 ) -> list[tuple[Any, str]]:
     whole = np.zeros(len(lower), bool) if integral is None else integral
     overflows, inexact, coarse = precision_faults(least, most, whole, dtype)
+    coarse |= precision_faults(*round_inward(least, most, dtype), whole, dtype)[2]
+    underflows = (least == most) & (least != 0) & (abs(least) < np.finfo(dtype).tiny)
     remedy = "rescale or shift the variable"
     if dtype == np.float32:
         remedy += f", or {FLOAT64_REMEDY}"
@@ -139,6 +146,7 @@ def _faults(
         (lower > upper, "are reversed; write (low, high)"),
         (least > most, "hold no whole number; widen them or change integrality"),
         (overflows, f"overflow {dtype}; {remedy}"),
+        (underflows, f"underflow {dtype}; {remedy}"),
         (inexact, f"pass 2^{digits}, where {dtype} skips integers; {remedy}"),
         (coarse, f"are too close for {dtype} to resolve; {remedy}"),
     ]
@@ -158,12 +166,13 @@ def precision_faults(least: Any, most: Any, whole: Any, dtype: Any) -> tuple[Any
 
 
 def round_inward(lower: np.ndarray, upper: np.ndarray, dtype: Any) -> tuple[Any, Any]:
-    """The widest limits in `dtype` that lie within the given ones. Equal limits stay equal."""
-    free = lower < upper
-    return (
-        np.where(free, round_up(lower, dtype), lower).astype(dtype),
-        np.where(free, -round_up(-upper, dtype), lower).astype(dtype),
-    )
+    """The widest limits in `dtype` that lie within the given ones. Equal limits round as one."""
+    fixed = lower == upper
+    with np.errstate(over="ignore", under="ignore"):
+        return (
+            np.where(fixed, lower, round_up(lower, dtype)).astype(dtype),
+            np.where(fixed, upper, 0 - round_up(-upper, dtype)).astype(dtype),
+        )
 
 
 def round_up(values: np.ndarray, dtype: Any) -> np.ndarray:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 EQUALITY_TOLERANCE = 1e-4
@@ -36,8 +35,9 @@ class Constraint:
         equal = self.lower == self.upper
         rounding = 4 * np.finfo(values.dtype).eps * abs(np.where(equal, self.lower, 0))
         tolerance = np.where(equal, np.maximum(EQUALITY_TOLERANCE, rounding), 0)
-        lower = (self.lower - tolerance).astype(values.dtype)
-        upper = (self.upper + tolerance).astype(values.dtype)
+        with np.errstate(over="ignore", under="ignore"):
+            limits = np.array([self.lower - tolerance, self.upper + tolerance], values.dtype)
+        lower, upper = limits.reshape(2, *[1] * (values.ndim - 1), -1)
         nearest = xp.clip(values, lower, upper)
         return xp.where(values == nearest, 0, abs(values - nearest)).sum(-1)
 
@@ -75,22 +75,6 @@ def _read(constraint: Any, dimension: int) -> Constraint:
             f"constraints: the matrix has {matrix.shape[1]} columns for {dimension} variables"
         )
     return Constraint(lower, upper, matrix=np.asarray(matrix, float))
-
-
-def traced_violation(constraints: Sequence[Constraint], flat: Any, x: Any, args: Any) -> Any:
-    """The violation of one point under JAX; `x` is `flat` in the user's structure."""
-    total = jnp.zeros((), flat.dtype)
-    for constraint in constraints:
-        if constraint.function is None:
-            values = jnp.matmul(
-                jnp.asarray(constraint.matrix, flat.dtype), flat, precision="highest"
-            )
-        else:
-            values = jnp.asarray(constraint.function(x, *(args if constraint.takes_args else ())))
-        total += constraint.violation(
-            real_values(values, "constraints").ravel().astype(flat.dtype), jnp
-        )
-    return total
 
 
 def real_values(values: Any, name: str) -> Any:

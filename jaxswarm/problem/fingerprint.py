@@ -14,6 +14,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxswarm.problem.layout import is_key
+
 # Derivative rules are new objects at each trace and never run: a gradient is traced separately.
 _DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 
@@ -57,7 +59,5 @@ def _key(value: Any) -> Hashable:
 
 def array_digest(array: Any) -> str:
     """A hash of an array's type, shape and contents."""
-    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
-    array = np.asarray(array)
+    array = np.asarray(jax.random.key_data(array) if is_key(array) else array)
     return f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"

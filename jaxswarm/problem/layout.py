@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,15 +17,31 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def is_number_list(node: Any) -> bool:
+    """Whether a plain list or tuple holds numbers alone, at any depth: an array, not a pytree."""
+    if type(node) not in (list, tuple) or not node:
+        return False
+    return all(
+        isinstance(item, numbers.Number)
+        or getattr(item, "shape", None) == ()
+        or is_number_list(item)
+        for item in node
+    )
+
+
 def as_numbers(value: Any, name: str) -> Any:
-    """A float64 NumPy array, or a JAX array if the value is traced."""
+    """A float64 NumPy array with NaN for masked entries, or a JAX array if the value is traced."""
     if is_traced(value):
         return jnp.asarray(value, float)
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(value)
         if array.dtype.kind in "biufO":
-            return array.astype(np.float64)
-    except (TypeError, ValueError) as error:
+            return np.asarray(np.ma.filled(array.astype(np.float64), np.nan))
+    except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be real numbers in a regular array: {error}") from None
     raise TypeError(f"{name} must be real numbers, not {array.dtype} values")
 
@@ -52,7 +69,8 @@ class Layout:
         leaves, start = [], 0
         for shape in self.shapes:
             stop = start + math.prod(shape)
-            leaves.append(flat[..., start:stop].reshape(flat.shape[:-1] + shape))
+            # Indexing by () turns NumPy's 0-d arrays into floats.
+            leaves.append(flat[..., start:stop].reshape(flat.shape[:-1] + shape)[()])
             start = stop
         return self.structure.unflatten(leaves)
 
@@ -90,7 +108,7 @@ class Layout:
         flat = join([np.broadcast_to(leaf, shape).ravel() for leaf, shape in pairs]) == 1
         return flat if flat.any() else None
 
-    def describe(self, index: int) -> str:
+    def describe(self, index: int | np.integer) -> str:
         """Names a flat coordinate as the user would write it."""
         for path, leaf in jax.tree.leaves_with_path(self.unflatten(np.arange(self.dimension))):
             for position in np.argwhere(leaf == index):

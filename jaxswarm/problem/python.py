@@ -64,11 +64,13 @@ class PythonObjective:
         total = np.zeros(len(points))
         for constraint in self.functions.constraints:
             if constraint.function is None:
-                values = points @ np.transpose(constraint.matrix)  # type: ignore[arg-type]
+                values = points @ np.asarray(constraint.matrix).T
             else:
                 given = args if constraint.takes_args else ()
                 outputs = self._each(constraint.function, points, given)
-                values = real_values(np.asarray(outputs), "constraints").astype(float)
+                if len(set(map(np.size, outputs))) > 1:
+                    raise ValueError("constraints must return as many values at every point")
+                values = _joined(outputs, "constraints")
             with np.errstate(invalid="ignore"):
                 total += constraint.violation(values.reshape(len(points), -1), np)
         return total
@@ -76,19 +78,16 @@ class PythonObjective:
     def _values(self, points: np.ndarray, args: tuple[Any, ...]) -> np.ndarray:
         fun = self.functions.fun
         if self.vectorized:
-            outputs = fun(self.functions.layout.unflatten(points.copy()), *args)
+            outputs = [_detached(fun(self.functions.layout.unflatten(points.copy()), *args))]
         else:
             outputs = self._each(fun, points, args)
-        try:
-            values = real_values(np.asarray(outputs), "fun")
-        except ValueError:
-            raise ValueError("fun must return a scalar, but its outputs differ in shape") from None
+        values = _joined(outputs, "fun")
         if values.size != len(points):
             raise ValueError(
-                f"fun must return a scalar for each point; {len(points)} points gave shape "
-                f"{values.shape}"
+                f"fun must return a scalar for each point; {len(points)} points gave "
+                f"{values.size} values"
             )
-        return values.ravel()
+        return values
 
     def _each(self, function: Callable[..., Any], points: np.ndarray, args: Any) -> list[Any]:
         xs = [self.functions.layout.unflatten(point) for point in points.copy()]
@@ -96,7 +95,7 @@ class PythonObjective:
             return [_detached(function(x, *args)) for x in xs]
         futures = [self.executor.submit(function, x, *args) for x in xs]
         try:
-            return [future.result() for future in futures]
+            return [_detached(future.result()) for future in futures]
         except BaseException:
             for future in futures:
                 future.cancel()
@@ -104,5 +103,11 @@ class PythonObjective:
 
 
 def _detached(output: Any) -> Any:
-    # A simulator may hand back the same buffer every time.
-    return output.copy() if isinstance(output, np.ndarray) else output
+    if not isinstance(output, np.ndarray):
+        return output
+    # A simulator may hand back the same buffer every time. A masked value is a failure.
+    return np.ma.filled(output.astype(float), np.nan) if np.ma.is_masked(output) else output.copy()
+
+
+def _joined(outputs: list[Any], name: str) -> np.ndarray:
+    return real_values(np.concatenate(outputs, axis=None), name).astype(float)

@@ -14,9 +14,11 @@ from flax import struct
 from jax import Array, lax
 
 from jaxswarm.problem.arguments import Arguments
-from jaxswarm.problem.constraints import Constraint, real_values, traced_violation
+from jaxswarm.problem.constraints import Constraint, real_values
 from jaxswarm.problem.fingerprint import fingerprint
-from jaxswarm.problem.layout import Layout
+from jaxswarm.problem.layout import Layout, is_traced
+
+_SIGNS_OF_TRACING = ("Tracer", "JAX arrays are immutable", "non-tuple sequence")
 
 
 class Evaluation(NamedTuple):
@@ -111,11 +113,12 @@ def trace_objective(
     def at_point(flat: Array, data: dict[int, Array], row: dict[int, Array]) -> Evaluation:
         x, args = functions.layout.unflatten(flat), arguments.rebuild(data | row)
         violation = features = None
-        value = _scalar(functions.fun(x, *args)).astype(dtype)
+        value = _scalar(_call("fun", functions.fun, x, args)).astype(dtype)
         if functions.constraints:
-            violation = traced_violation(functions.constraints, flat, x, args)
+            violation = _violation(functions.constraints, flat, x, args)
         if functions.features is not None:
-            features = functions.shaped_features(functions.features(x, *args), jnp).astype(dtype)
+            features = _call("features", functions.features, x, args)
+            features = functions.shaped_features(features, jnp).astype(dtype)
         return Evaluation(value, violation, features)
 
     def with_gradient(flat: Array, *rest: Any) -> tuple[Evaluation, Array]:
@@ -130,15 +133,7 @@ def trace_objective(
         i: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype) for i, rows in arguments.rows.items()
     }
     inputs = (jax.ShapeDtypeStruct((functions.layout.dimension,), dtype), arguments.data, row)
-    try:
-        plain, constants = _trace(at_point, inputs)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, ValueError) as error:
-        if not _is_about_tracing(error):
-            raise
-        raise TypeError(
-            "JAX cannot trace fun, constraints or features: write them with jax.numpy and no "
-            f"Python branch on x or args, or pass jit=False. {str(error).splitlines()[0]}"
-        ) from error
+    plain, constants = _trace(at_point, inputs)
     differentiated, more_constants = None, None
     if gradient:
         try:
@@ -157,19 +152,50 @@ def _trace(function: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Progr
     return program, list(closed.consts)
 
 
+def _violation(constraints: Sequence[Constraint], flat: Array, x: Any, args: Any) -> Array:
+    total = jnp.zeros((), flat.dtype)
+    for constraint in constraints:
+        if constraint.function is None:
+            matrix = jnp.asarray(constraint.matrix, flat.dtype)
+            values = jnp.matmul(matrix, flat, precision="highest")
+        else:
+            given = args if constraint.takes_args else ()
+            output = _call("constraints", constraint.function, x, given)
+            values = real_values(_as_array(output), "constraints").astype(flat.dtype)
+        total += constraint.violation(values.ravel(), jnp)
+    return total
+
+
+def _call(name: str, function: Callable[..., Any], x: Any, args: Any) -> Any:
+    """Calls one of the user's functions on tracers, and names the remedy if that fails."""
+    remedy = "write it with jax.numpy and no Python branch on x or args, or pass jit=False"
+    try:
+        return function(x, *args)
+    except Exception as error:
+        if _is_about_tracing(error):
+            cause = str(error).partition("\n")[0]
+            raise TypeError(f"JAX cannot trace {name}: {remedy}. {cause}") from error
+        error.add_note(f"JAX was tracing {name}. If it works on NumPy arrays, {remedy}.")
+        raise
+
+
 def _is_about_tracing(error: BaseException) -> bool:
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         return True
     # NumPy and compiled extensions wrap JAX's error, or only name the tracer in their own.
     if error.__cause__ is not None and _is_about_tracing(error.__cause__):
         return True
-    return any(word in str(error) for word in ("Tracer", "JAX arrays are immutable"))
+    return any(sign in str(error) for sign in _SIGNS_OF_TRACING)
+
+
+def _as_array(output: Any) -> Any:
+    return jnp.asarray(output) if is_traced(output) else np.asarray(output)
 
 
 def _scalar(value: Any) -> Array:
     if not hasattr(value, "dtype") and not isinstance(value, int | float | complex):
         raise TypeError(f"fun must return a scalar, not {type(value).__name__}")
-    array = real_values(jnp.asarray(value), "fun")
+    array = jnp.asarray(real_values(_as_array(value), "fun"))
     if array.size != 1:
         raise ValueError(f"fun must return a scalar, not shape {array.shape}; sum or average it")
     return array.reshape(())

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxswarm.core.box import Box
 from jaxswarm.core.score import select
-from jaxswarm.problem.bounds import read_bounds, round_inward
+from jaxswarm.problem.bounds import precision_faults, read_bounds, round_inward
 from jaxswarm.problem.constraints import AT_MOST_ZERO
 from jaxswarm.problem.layout import as_numbers, is_traced
 from jaxswarm.problem.traced import Evaluation
@@ -64,12 +64,12 @@ def ask(state: State) -> tuple[Any, State]:
     Only the live points come back; under `jit` all do, and `state.live` marks those that count.
     Asking again gives the same points. A finished search has none.
     """
-    if _is_traced(state):
-        state = _in_working_precision(state)
-        points, asked = state.setup.box.snap(state.pending.points).T, jnp.ones((), bool)
-    else:
-        points = _call(_snapped, state.setup, state.pending.points)
-        points, asked = np.asarray(points)[np.asarray(state.live)], np.True_
+    traced = _is_traced(state)
+    state = _checked(state, traced)
+    points = _call(_snapped, state.setup, state.pending.points)
+    asked: Any = jnp.ones((), bool) if traced else np.True_
+    if not traced:
+        points = np.asarray(points)[np.asarray(state.live)]
     return state.setup.layout.unflatten(points), state.replace(asked=asked)
 
 
@@ -81,16 +81,21 @@ def tell(state: State, values: Any, *, constraints: Any = None, features: Any = 
         features: For a policy with `n_features`, shape (points, n_features, dimension).
     """
     traced = _is_traced(state) or is_traced((values, constraints, features))
+    state = _checked(state, traced)
     setup = state.setup
     if not is_traced(state.asked) and not state.asked:
         raise ValueError("tell needs the state that ask returned: points, state = ask(state)")
-    count = setup.policy.n_points if traced else int(np.sum(state.live))
+    # A compiled `ask` gave every column, even if this `tell` is not compiled.
+    padded = traced or (isinstance(state.asked, jax.Array) and np.size(values) == state.live.size)
+    count = setup.policy.n_points if padded else int(np.sum(state.live))
     if (constraints is None) == setup.constrained:
         raise ValueError("pass constraints= to tell if and only if init had constrained=True")
     if (features is None) == bool(setup.policy.feature_count):
         raise ValueError("pass features= to tell if and only if the policy has n_features")
     values, violation = _shaped(values, "values", (count,)), None
     if constraints is not None:
+        if any(np.result_type(leaf) == np.bool_ for leaf in jax.tree.leaves(constraints)):
+            raise TypeError("constraints must be numbers that are <= 0 where feasible, not bool")
         constraints = as_numbers(constraints, "constraints")
         constraints = constraints[:, None] if constraints.ndim == 1 else constraints
         constraints = _shaped(constraints, "constraints", (count, *constraints.shape[1:2]))
@@ -100,15 +105,14 @@ def tell(state: State, values: Any, *, constraints: Any = None, features: Any = 
         shape = (count, setup.policy.feature_count, setup.box.dimension)
         features = _shaped(features, "features", shape).transpose(1, 2, 0)
     evaluation = Evaluation(values, violation, features)
-    if traced:
-        return run_compiled(_told, _in_working_precision(state), evaluation)
-    return _call(_told, state, scatter(evaluation, np.asarray(state.live)))
+    return _call(
+        _told, state, evaluation if padded else scatter(evaluation, np.asarray(state.live))
+    )
 
 
 def result(state: State) -> Result:
     """The result so far of an ask/tell search."""
-    if _is_traced(state):
-        state = _in_working_precision(state)
+    state = _checked(state, _is_traced(state))
     return _call(loop.conclude, state.setup, state.run)
 
 
@@ -154,24 +158,34 @@ def _call(function: Callable[..., Any], *inputs: Any) -> Any:
 
 
 def _narrowed(box: Box) -> Box:
-    least, most = round_inward(np.asarray(box.least), np.asarray(box.most), np.float32)
-    # Limits that hold no float32 number would cross, which marks the search as invalid.
+    least, most = np.asarray(box.least), np.asarray(box.most)
+    whole = np.zeros(least.shape, bool) if box.integral is None else box.integral
+    wrecked = np.any(precision_faults(least, most, whole, np.float32), axis=0)
+    # NaN limits mark the search as invalid, should it ever be rounded to float32.
+    least, most = round_inward(np.where(wrecked, np.nan, least), most, np.float32)
     return box.replace(least=least, most=most)
 
 
-def _in_working_precision(state: State) -> State:
-    """A float64 state that enters a float32 `jit` is rounded, so its box must shrink."""
-    if state.narrow_box is None or working_dtype() == np.float64:
+def _checked(state: State, traced: bool) -> State:
+    """The state, with a shrunken box if JAX has rounded it to float32 or is about to."""
+    if not isinstance(state, State):
+        raise TypeError(f"state must come from init, ask or tell, not be a {type(state).__name__}")
+    if np.ndim(state.asked):
+        raise ValueError("state holds a batch of searches; call this under jax.vmap")
+    dtype = working_dtype() if traced else state.setup.box.dtype
+    if state.narrow_box is None or dtype == np.float64:
         return state
-    return run_compiled(_with_narrow_box, state)
+    return run_compiled(_with_narrow_box, state).replace(asked=state.asked)
 
 
 def _with_narrow_box(state: State) -> State:
     assert state.narrow_box is not None
-    box, x0 = state.narrow_box, state.setup.x0
-    setup = state.setup.replace(box=box, x0=None if x0 is None else box.confine(x0))
-    run = loop.reopen(setup, state.run)
+    box, x0, tally = state.narrow_box, state.setup.x0, state.run.tally
+    setup = state.setup.replace(box=box, x0=x0 if x0 is None else jnp.clip(x0, box.least, box.most))
+    tally = tally.replace(best_x=jnp.clip(tally.best_x, box.least, box.most))
+    run = loop.reopen(setup, state.run.replace(tally=tally))
     pending = state.pending.replace(
-        points=box.confine(state.pending.points), live=state.live & (run.tally.status == 0)
+        points=jnp.clip(state.pending.points, box.lower, box.upper),
+        live=state.live & (run.tally.status == 0),
     )
     return state.replace(setup=setup, run=run, pending=pending)

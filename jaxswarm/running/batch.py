@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import jax
@@ -15,9 +15,17 @@ import numpy as np
 from jaxswarm.problem.layout import is_traced
 from jaxswarm.problem.python import PythonObjective, open_workers
 from jaxswarm.running import loop, tiles
-from jaxswarm.running.checkpoints import Opened, Saver, named_leaves, open_job, restore_leaves
-from jaxswarm.running.job import Job, Options, prepare_policy, read_count
-from jaxswarm.running.programs import run_compiled
+from jaxswarm.running.checkpoints import (
+    Opened,
+    Saver,
+    named_leaves,
+    open_job,
+    restore_leaves,
+    sized_like,
+)
+from jaxswarm.running.job import Job, Options, prepare_policy, read_count, refuse_python_options
+from jaxswarm.running.policy_files import resolve_policy
+from jaxswarm.running.programs import float64_on_cpu, run_compiled
 from jaxswarm.running.progress import progress_bar
 from jaxswarm.running.result import Result, Status
 from jaxswarm.running.single import asks_to_stop
@@ -61,25 +69,26 @@ def minimize_batch(
     known = {field.name for field in dataclasses.fields(Options)}
     for name in options.keys() - known:
         raise TypeError(f"minimize_batch() got an unexpected keyword argument {name!r}")
-    listed = options.get("policy") if isinstance(options.get("policy"), list | tuple) else None
-    if listed is not None:
+    listed = []
+    if isinstance(options.get("policy"), list | tuple):
+        listed = [resolve_policy(policy) for policy in options["policy"]]
         if not listed:
             raise ValueError("policy is an empty list")
         options["policy"] = listed[0]
     if is_traced(runs):
         raise TypeError("runs fixes the shape of the result, so it cannot be traced")
     runs = None if runs is None else int(read_count(runs, "runs", 1, MOST_SEARCHES))
-    others = [prepare_policy(policy, 1, 1, np.dtype(float)) for policy in listed or ()]
-    identity = {"runs": runs, "policy list": [jax.tree.leaves(policy) for policy in others]}
+    identity = {"runs": runs, "policy list": [jax.tree.leaves(policy) for policy in listed]}
     opened = open_job(fun, bounds, Options(**options), _KIND, in_axes, **identity)
     job = opened.job
-    plan = _Plan.of(job, others, runs)
+    plan = _Plan.of(job, listed, runs)
     if devices is not None and (job.objective is None or plan.traced):
         raise ValueError("devices cannot be honoured with jit=False or inside jax.jit or vmap")
     if plan.traced:
+        refuse_python_options(job.options)
         flat = _search_traced(plan)
     else:
-        flat = _Collector(opened, plan).run(devices)
+        flat = _Collector(opened, plan, tiles.read_devices(devices)).run()
     result = jax.tree.map(lambda leaf: leaf.reshape(plan.shape + leaf.shape[1:]), flat)
     return result if job.objective is None or plan.traced else jax.device_put(result)
 
@@ -128,16 +137,20 @@ class _Plan:
 
 
 def _stack(policies: list[Any], setup: Setup) -> Any:
-    first = setup.policy
-    if len({jax.tree.structure(policy) for policy in policies}) > 1:
+    """One policy whose leaves have a first axis over the list."""
+    sizes = setup.box.dimension, 1 if is_traced(setup.max_evals) else int(setup.max_evals)
+    prepared = [
+        prepare_policy(sized_like(policy, setup.policy), *sizes, setup.box.dtype)
+        for policy in policies
+    ]
+    shapes = [(jax.tree.structure(p), *map(np.shape, jax.tree.leaves(p))) for p in prepared]
+    if any(shape != shapes[0] for shape in shapes):
         raise ValueError(
             "the policies in a list may differ only in their numbers, not in class or static "
             "settings such as n_particles; call once for each kind, or use jaxswarm.sweep"
         )
-    xp = jax.numpy if is_traced(policies) else np
-    columns = zip(jax.tree.leaves(first), *map(jax.tree.leaves, policies), strict=True)
-    stacked = [xp.stack(leaves).astype(like.dtype) for like, *leaves in columns]
-    return jax.tree.structure(first).unflatten(stacked)
+    xp = jax.numpy if is_traced(prepared) else np
+    return jax.tree.map(lambda *leaves: xp.stack(leaves), *prepared)
 
 
 def _search_traced(plan: _Plan) -> Result:
@@ -156,54 +169,77 @@ def _unstarted(setup: Setup) -> Outcome:
 class _Collector:
     """Gathers finished tiles, and reports and saves them."""
 
-    def __init__(self, opened: Opened, plan: _Plan) -> None:
-        self.opened, self.plan, self.job = opened, plan, opened.job
+    def __init__(self, opened: Opened, plan: _Plan, devices: list[Any]) -> None:
+        self.opened, self.plan, self.job, self.devices = opened, plan, opened.job, devices
         self.saving = self.job.options.checkpoint is not None
         self.outcomes: Any = None
         self.finished = 0  # Searches before this one have met the limits of this call.
         self.started = 0  # Searches before this one have a tally, perhaps of a smaller budget.
+        self.arriving: tuple[int, Outcome] | None = None
         if self.saving:
             self._allocate(self._blank())
         if opened.saved is not None:
             self._restore(opened.saved)
 
-    def run(self, devices: Any) -> Result:
+    def run(self) -> Result:
         options, total = self.job.options, self.plan.total
-        writes = options.checkpoint if devices is None or jax.process_index() == 0 else None
-        saver = Saver(writes, _KIND, self._contents)
-        outcomes = self._python() if self.job.objective is None else self._compiled(devices)
+        self._meet_other_hosts()
+        writes = self.devices[0].process_index == jax.process_index()
+        saver = Saver(options.checkpoint if writes else None, _KIND, self._contents)
+        outcomes = self._python() if self.job.objective is None else self._compiled()
         bar = progress_bar(options.progress, total, "searches", self.finished)
-        with saver.guard(), bar, contextlib.closing(outcomes):  # type: ignore[type-var]
+        with saver.guard(), bar, contextlib.closing(outcomes):
             for outcome in outcomes:
-                self._put(self.finished, outcome)
-                self.finished += len(outcome[0].fun)
+                self.arriving = self.finished, outcome
+                self._take_in()
                 bar.update(len(outcome[0].fun))
                 saver.save_if_due()
-                if options.callback and asks_to_stop(
-                    options.callback(self._head(self.finished)[0])
-                ):
+                if self._is_told_to_stop():
                     break
+        self._meet_other_hosts()
         if self.finished < total:
             blank, _ = self._blank()
-            skipped = blank.replace(status=np.int32([Status.CALLBACK]))
+            skipped = blank.replace(status=np.array([Status.CALLBACK], np.int32))
             unrun = slice(max(self.finished, self.started), None)
             jax.tree.map(lambda a, new: a.__setitem__(unrun, new), self.outcomes[0], skipped)
         return self.outcomes[0]
 
-    def _compiled(self, devices: Any) -> Iterator[Outcome]:
-        rows = {i: np.asarray(array) for i, array in self.job.arguments.rows.items()}
-        chosen = tiles.read_devices(devices)
+    def _take_in(self) -> None:
+        """Safe to repeat, so that a save can finish it if Ctrl-C lands halfway."""
+        if self.arriving is not None:
+            start, outcome = self.arriving
+            self._put(start, outcome)
+            self.finished = start + len(outcome[0].fun)
 
+    def _is_told_to_stop(self) -> bool:
+        callback = self.job.options.callback
+        if callback is None:
+            return False
+        stop = asks_to_stop(callback(self._head(self.finished)[0]))
+        return bool(tiles.from_all_hosts(self.devices, [stop]).any())
+
+    def _meet_other_hosts(self) -> None:
+        """No host may write the checkpoint until all have read it, nor leave until it is saved."""
+        if self.saving:
+            reached = tiles.from_all_hosts(self.devices, [self.finished, self.started])
+            if (reached != reached[0]).any():
+                raise ValueError(
+                    f"the hosts read different files at checkpoint {self.job.options.checkpoint}; "
+                    "put it on a file system that they share"
+                )
+
+    def _compiled(self) -> Generator[Outcome, None, None]:
         def lanes_of(positions: np.ndarray) -> Lane:
             lanes = self.plan.lanes(positions)
-            data = {i: array[lanes.row] for i, array in rows.items()}
+            data = {i: rows[lanes.row] for i, rows in self.job.arguments.rows.items()}
             return lanes._replace(data=data, earlier=self._earlier(positions))
 
-        if self.finished < self.plan.total:
-            shared, total = self.plan.shared, self.plan.total
-            yield from tiles.run_tiles(shared, lanes_of, self.finished, total, chosen, self.saving)
+        first, total = self.finished, self.plan.total
+        if first < total:
+            shared = self.plan.shared
+            yield from tiles.run_tiles(shared, lanes_of, first, total, self.devices, self.saving)
 
-    def _python(self) -> Iterator[Outcome]:
+    def _python(self) -> Generator[Outcome, None, None]:
         job = self.job
         with open_workers(job.options.workers) as executor:
             objective = PythonObjective(job.functions, executor, job.options.vectorized)
@@ -223,7 +259,7 @@ class _Collector:
         return jax.tree.map(lambda leaf: leaf[positions], self.outcomes[1]) if self.saving else None
 
     def _blank(self) -> Outcome:
-        with jax.enable_x64(self.job.setup.box.dtype == np.float64):
+        with contextlib.nullcontext() if self.job.options.jit else float64_on_cpu():
             blank = run_compiled(_unstarted, self.job.setup)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], blank)
 
@@ -245,6 +281,7 @@ class _Collector:
         return [float(setup.max_evals), float(setup.target), float(setup.patience)]
 
     def _contents(self) -> dict[str, Any]:
+        self._take_in()
         outcomes = self._head(max(self.finished, self.started))
         return self.opened.description | {
             "outcomes": named_leaves(outcomes),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,11 +13,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxswarm.problem.fingerprint import array_digest
+from jaxswarm.core.policy import Policy
+from jaxswarm.running.identity import identity_of, probe_constraints, probes_differ
 from jaxswarm.running.job import Job, Options, make_job
 from jaxswarm.running.policy_files import resolve_policy
 from jaxswarm.running.state import History, Setup, Tally
-from jaxswarm.running.storage import PathLike, load_tree, save_tree
+from jaxswarm.running.storage import PathLike, load_tree, remove_partial_writes, save_tree
 
 SECONDS_BETWEEN_SAVES = 2.0
 
@@ -35,15 +37,16 @@ def restore_leaves(like: Any, saved: dict[str, np.ndarray], path: PathLike) -> A
     if names.keys() != saved.keys():
         odd = sorted(names.keys() ^ saved.keys())
         raise ValueError(f"{path} does not fit its policy as that is defined now: {odd}")
-    return jax.tree.structure(like).unflatten([saved[name] for name in names])
+    return jax.tree.unflatten(jax.tree.structure(like), [saved[name] for name in names])
 
 
 class Saver:
     """Saves now and then, and once more however the work ends."""
 
     def __init__(self, path: PathLike | None, kind: str, contents: Callable[[], Any]) -> None:
-        self.path, self.kind, self.contents = path, kind, contents
-        self.due = 0.0
+        # Absolute, because a simulator may change the working directory.
+        self.path = None if path is None else Path(path).absolute()
+        self.kind, self.contents, self.due = kind, contents, 0.0
 
     def save(self) -> None:
         if self.path is not None:
@@ -59,16 +62,26 @@ class Saver:
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
         self.save()  # An unwritable path fails now, before any work is done.
+        if self.path is not None:
+            remove_partial_writes(self.path)
         try:
             yield
         finally:
-            self.save()
+            try:
+                self.save()
+            except KeyboardInterrupt:  # One impatient Ctrl-C must not cost the last save.
+                self.save()
+                raise
 
 
 def load_if_resuming(path: PathLike | None, resume: bool, kind: str) -> Any:
     """The saved contents, or None for a fresh start."""
+    if path is not None and not isinstance(path, str | os.PathLike):
+        raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
     if path is None or not Path(path).exists():
         return None
+    if Path(path).is_dir():
+        raise ValueError(f"checkpoint {path} is a folder; give the path of a file")
     if not resume:
         raise ValueError(
             f"checkpoint {path} exists: pass resume=True to continue it, or delete it to start over"
@@ -86,6 +99,7 @@ def refuse_differences(path: PathLike, saved: dict[str, Any], current: dict[str,
 
 
 def _same(saved: Any, current: Any) -> bool:
+    saved_structure: Any
     saved_leaves, saved_structure = jax.tree.flatten(saved)
     leaves, structure = jax.tree.flatten(current)
     return saved_structure == structure and all(map(np.array_equal, saved_leaves, leaves))
@@ -130,11 +144,10 @@ def open_job(
     job = make_job(fun, bounds, options, in_axes)
     if options.checkpoint is None:
         return Opened(job, {})
-    identity, probe = _identity(job) | extra, _probe_constraints(job)
+    identity, probe = identity_of(job) | extra, probe_constraints(job)
     if saved is not None:
-        refuse_differences(options.checkpoint, saved["identity"], identity)
-        if _probes_differ(probe, saved["probe"]):
-            refuse_differences(options.checkpoint, {}, {"constraints": True})
+        changed = {"constraints": "changed"} if probes_differ(probe, saved["probe"]) else {}
+        refuse_differences(options.checkpoint, saved["identity"], identity | changed)
         if job.setup.max_evals < saved["spent"]:
             raise ValueError(
                 f"max_evals={job.setup.max_evals} is below the {saved['spent']} evaluations that "
@@ -151,12 +164,23 @@ def open_job(
     return Opened(job, description, saved)
 
 
+def sized_like(policy: Any, prepared: Policy) -> Policy:
+    """The policy with the sizes that it leaves open taken from a prepared one of its class."""
+    given = resolve_policy(policy)
+    if type(given) is not type(prepared):
+        return given
+    sizes = {
+        field.name: getattr(prepared, field.name)
+        for field in dataclasses.fields(given)
+        if not field.metadata.get("pytree_node", True) and getattr(given, field.name) is None
+    }
+    return given.replace(**sizes)
+
+
 def _with_saved_sizes(options: Options, saved: dict[str, Any]) -> Options:
-    policy, saved_policy = options.policy, saved["identity"]["policy"]
-    if policy is None:
-        policy = saved_policy
-    elif (given := resolve_policy(policy)).n_particles is None:
-        policy = given.replace(n_particles=saved_policy.n_particles)
+    policy = saved["identity"]["policy"]
+    if options.policy is not None:
+        policy = sized_like(options.policy, policy)
     if options.history and not saved["history_size"]:
         raise ValueError(f"history cannot be turned on: {options.checkpoint} was made without it")
     return dataclasses.replace(
@@ -171,63 +195,3 @@ def _with_saved_grid(setup: Setup, saved: dict[str, Any]) -> Setup:
     # A whole multiple of the old stride keeps every old entry exact.
     old = saved["history_stride"]
     return setup.replace(history_stride=np.int32(old * -(-int(setup.history_stride) // old)))
-
-
-def _identity(job: Job) -> dict[str, Any]:
-    setup, arguments = job.setup, job.arguments
-    arrays = arguments.data | arguments.rows
-    return {
-        "precision (jit or x64)": str(setup.box.dtype),
-        "bounds": [
-            setup.box.least,
-            setup.box.most,
-            list(named_leaves(setup.layout.unflatten(setup.box.least[:, 0]))),
-        ],
-        "integrality": setup.box.integral,
-        "periodic": setup.box.periodic,
-        "seed": setup.seed,
-        "args": [_digest(arrays.get(i, leaf)) for i, leaf in enumerate(arguments.leaves)],
-        "constraints": [[c.lower, c.upper, c.matrix] for c in job.functions.constraints],
-        "gradient": setup.has_gradient,
-        "policy": setup.policy,
-    }
-
-
-def _digest(leaf: Any) -> str:
-    if hasattr(leaf, "__array__"):
-        boxed = isinstance(leaf, np.ndarray) and leaf.dtype == object
-        return array_digest(leaf.astype(str) if boxed else leaf)
-    if isinstance(leaf, str | bytes | Path):
-        return array_digest(str(leaf))
-    return type(leaf).__qualname__  # Other objects have no contents that outlive a process.
-
-
-def _probes_differ(now: np.ndarray | None, saved: np.ndarray | None) -> bool:
-    if now is None or saved is None:
-        return False
-    return now.shape != saved.shape or not np.allclose(now, saved, rtol=1e-5, atol=0)
-
-
-def _probe_constraints(job: Job) -> np.ndarray | None:
-    """The constraints' values at one fixed point, which tell one function from another."""
-    functions, box = job.functions, job.setup.box
-    share = (np.arange(1, box.dimension + 1)[:, None] * 0.618033988749895) % 1
-    point = np.clip(box.least + (box.most - box.least) * share, box.least, box.most)
-    if box.integral is not None:
-        point = np.where(box.integral, np.round(point), point)
-    flat = point[:, 0].astype(box.dtype)
-
-    def values() -> np.ndarray:
-        args = job.arguments.of_row(0)
-        convert = jax.numpy.asarray if job.options.jit else np.array
-        outputs = [
-            constraint.function(
-                functions.layout.unflatten(convert(flat)), *(args if constraint.takes_args else ())
-            )
-            for constraint in functions.constraints
-            if constraint.function is not None
-        ]
-        return np.concatenate([np.zeros(0), *map(np.ravel, outputs)])
-
-    first = values()
-    return first if np.array_equal(first, values()) else None  # Noisy ones cannot be told apart.

@@ -16,7 +16,7 @@ from jaxswarm.core.policy import Policy
 from jaxswarm.problem.arguments import Arguments, read_arguments
 from jaxswarm.problem.bounds import make_box, read_bounds, round_up
 from jaxswarm.problem.constraints import read_constraints
-from jaxswarm.problem.layout import Layout, as_numbers, is_traced
+from jaxswarm.problem.layout import Layout, as_numbers, is_key, is_traced
 from jaxswarm.problem.traced import Functions, TracedObjective, trace_objective
 from jaxswarm.running.policy_files import resolve_policy
 from jaxswarm.running.programs import is_staging, working_dtype
@@ -87,14 +87,17 @@ def make_job(fun: Callable[..., Any], bounds: Any, options: Options, in_axes: An
         has_equality=any(constraint.has_equality for constraint in constraints),
         has_gradient=objective is not None and objective.differentiated is not None,
     )
-    traced = is_traced((setup, objective, arguments.leaves)) or is_staging()
+    traced = is_traced((setup, objective, arguments.data, arguments.rows)) or is_staging()
     if traced:
-        for name in ("callback", "progress", "checkpoint"):
-            if getattr(options, name):
-                raise ValueError(f"{name} needs Python, so it cannot run inside jax.jit or vmap")
-        if not options.jit:
-            raise ValueError("jit=False needs Python, so it cannot run inside jax.jit or vmap")
+        refuse_python_options(options)
     return Job(options, setup, functions, arguments, objective, traced)
+
+
+def refuse_python_options(options: Options) -> None:
+    """For a call inside one of the user's JAX transformations."""
+    given = [name for name in ("callback", "progress", "checkpoint") if getattr(options, name)]
+    for name in given if options.jit else ["jit=False"]:
+        raise ValueError(f"{name} needs Python, so it cannot run inside jax.jit or vmap")
 
 
 def _check_modes(fun: Any, options: Options) -> None:
@@ -149,13 +152,10 @@ def prepare_policy(policy: Any, dimension: int, max_evals: int, dtype: np.dtype)
     """The policy with its sizes set and its Python numbers as arrays of the search's type."""
 
     def as_array(leaf: Any) -> Any:
-        if is_traced(leaf):
-            return (
-                leaf.astype(dtype) if leaf.dtype != np.float32 and leaf.dtype.kind == "f" else leaf
-            )
-        array = np.asarray(leaf)
-        if array.dtype.kind not in "biuf" or np.isnan(array).any():
+        array = leaf if is_traced(leaf) else np.asarray(leaf)
+        if not is_traced(leaf) and (array.dtype.kind not in "biuf" or np.isnan(array).any()):
             raise ValueError(f"policy: its settings and weights must be numbers, not {leaf!r}")
+        # A Python int is a coefficient, as in `inertia=1`. Weights stay float32.
         return array.astype(dtype) if type(leaf) is int or array.dtype == np.float64 else array
 
     return jax.tree.map(as_array, resolve_policy(policy).prepare(dimension, max_evals))
@@ -166,6 +166,8 @@ def read_count(value: Any, name: str, default: int, most: int = MOST_EVALS) -> A
     if value is None:
         return np.int32(default)
     if is_traced(value):
+        if np.shape(value):
+            raise ValueError(f"{name} must be one number, not shape {np.shape(value)}")
         return jnp.asarray(value, jnp.int32)
     number = as_numbers(value, name)
     if isinstance(value, bool) or number.ndim or not 1 <= number <= most or number % 1:
@@ -175,7 +177,7 @@ def read_count(value: Any, name: str, default: int, most: int = MOST_EVALS) -> A
 
 def read_seed(seed: Any) -> tuple[Any, Any]:
     """The two 32-bit words of a seed, and whether it is valid."""
-    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+    if is_key(seed):
         seed = jax.random.key_data(seed)
     if getattr(seed, "shape", None) == (2,) and seed.dtype == np.uint32:
         return (seed if is_traced(seed) else np.asarray(seed)), np.True_
@@ -201,7 +203,11 @@ def _read_starts(x0: Any, limits: tuple[Layout, Any, Any], box: Box) -> Any:
     layout, lower, upper = limits
     points = layout.flatten_points(x0, "x0")
     if is_traced((points, lower)):
-        return points.T.astype(box.dtype)
+        starts = points.T.astype(box.dtype)
+        # A start on a wall as the user wrote it may lie one rounding outside the box.
+        inside = jnp.clip(starts, box.least, box.most)
+        near = abs(starts - inside) <= 2 * float(np.finfo(box.dtype).eps) * abs(inside)
+        return jnp.where(near, inside, starts)
     # A float32 result may rest on a fixed variable's limit as float32 rounds it.
     inside = ((lower <= points) & (points <= upper)) | (points == box.least.T)
     whole = True if box.integral is None else ~box.integral.T | (points == np.round(points))
@@ -215,9 +221,12 @@ def _read_starts(x0: Any, limits: tuple[Layout, Any, Any], box: Box) -> Any:
 
 
 def _history_grid(history: Any, max_evals: Any, per_step: int) -> tuple[int, Any]:
-    if history is False or history is None:
+    is_switch = history is None or isinstance(history, bool | np.bool_)
+    if is_switch and not history:
         return 0, np.int32(1)
-    if history is not True:
+    if is_traced(history):
+        raise TypeError("history fixes the shape of the result, so it cannot be traced")
+    if not is_switch:
         size = int(read_count(history, "history", 0, MOST_HISTORY))
         return size, (max_evals - 1) // size + 1
     if is_traced(max_evals):

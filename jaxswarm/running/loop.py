@@ -29,7 +29,7 @@ def start(setup: Setup, row: Any = 0, run: Any = 0, earlier: Tally | None = None
     box, zero = setup.box, jnp.zeros((), jnp.int32)
     infinity = jnp.full((), jnp.inf, box.dtype)
     tally = Tally(
-        best_x=jnp.full_like(box.least, jnp.nan),
+        best_x=box.least,
         best=Score(infinity, infinity if setup.constrained else None),
         steps=zero,
         nfev=zero,
@@ -101,19 +101,8 @@ def absorb(
     memory, decision = setup.policy.tell(run.memory, feedback, search)
     tally = tally.replace(status=_status(setup, tally, memory))
     if tally.history is not None:
-        policy = setup.policy
-        entry = History(
-            tally.best.value, policy.iterations(memory, tally.steps), policy.choice(run.memory)
-        )
-        slot = (tally.nfev - 1) // setup.history_stride
-        history = jax.tree.map(
-            lambda old, new: lax.dynamic_update_index_in_dim(
-                old, jnp.asarray(new, old.dtype), slot, 0
-            ),
-            tally.history,
-            entry,
-        )
-        tally = tally.replace(history=history)
+        nit, choice = setup.policy.iterations(memory, tally.steps), setup.policy.choice(run.memory)
+        tally = tally.replace(history=_record(setup, tally, nit, choice))
     return Run(run.stream, tally, _strongly_typed(memory)), decision
 
 
@@ -149,7 +138,7 @@ def conclude(setup: Setup, run: Run) -> Result:
         grid = jnp.where(slot < setup.max_evals // stride, (slot + 1) * stride, setup.max_evals)
         history, timeline = filled.value, Timeline(grid, jnp.maximum(filled.nit, 0), filled.choice)
     return Result(
-        x=setup.layout.unflatten(tally.best_x[:, 0]),
+        x=setup.layout.unflatten(jnp.where(tally.nfev > 0, tally.best_x[:, 0], jnp.nan)),
         fun=best.value,
         nfev=tally.nfev,
         njev=tally.njev,
@@ -164,9 +153,14 @@ def conclude(setup: Setup, run: Run) -> Result:
 
 def _view(setup: Setup, stream: Stream, tally: Tally) -> Search:
     search = Search(
-        setup.box, stream, tally.best_x, tally.best, tally.nfev, setup.max_evals,
+        box=setup.box,
+        stream=stream,
+        best_x=tally.best_x,
+        best=tally.best,
+        nfev=tally.nfev,
+        max_evals=setup.max_evals,
         has_gradient=setup.has_gradient,
-    )  # fmt: skip
+    )
     if tally.first_violation is None:
         return search
     phase = search.progress / _SLACK_SHARE
@@ -197,15 +191,29 @@ def _book(setup: Setup, tally: Tally, batch: Batch, score: Score) -> Tally:
     )
 
 
+def _record(setup: Setup, tally: Tally, nit: Array, choice: Array | int) -> History:
+    best, slot = tally.best, (tally.nfev - 1) // setup.history_stride
+    value = best.value
+    if best.violation is not None:
+        value = jnp.where(best.violation == 0, value, jnp.inf)
+    return jax.tree.map(
+        lambda old, new: lax.dynamic_update_index_in_dim(old, jnp.asarray(new, old.dtype), slot, 0),
+        tally.history,
+        History(value, nit, jnp.asarray(choice)),
+    )
+
+
 def _status(setup: Setup, tally: Tally, memory: Any) -> Array:
     reached = (tally.best.value <= setup.target) & (tally.best.value < jnp.inf)
     if tally.best.violation is not None:
         reached &= tally.best.violation == 0
+    stalled = tally.nfev - tally.improved_at >= setup.patience
     if setup.x0 is not None:
-        reached &= tally.nfev >= setup.x0.shape[1]
+        all_tried = tally.nfev >= setup.x0.shape[1]
+        reached, stalled = reached & all_tried, stalled & all_tried
     status = jnp.int32(Status.RUNNING)
     for reason, holds in (
-        (Status.PATIENCE, tally.nfev - tally.improved_at >= setup.patience),
+        (Status.PATIENCE, stalled),
         (Status.MAX_EVALS, tally.nfev >= setup.max_evals),
         (Status.TARGET, reached),
         (Status.REFUSED, setup.policy.refuses(memory)),
@@ -220,7 +228,7 @@ def _is_valid(setup: Setup) -> Array:
     overflows, inexact, coarse = precision_faults(box.least, box.most, whole, box.dtype)
     valid = ((box.least <= box.most) & ~(overflows | inexact | coarse)).all() & setup.valid
     if setup.x0 is not None:
-        valid &= (box.snap(box.confine(setup.x0)) == setup.x0).all()
+        valid &= (box.snap(jnp.clip(setup.x0, box.least, box.most)) == setup.x0).all()
     return valid & (setup.max_evals > 0) & (setup.patience > 0) & ~jnp.isnan(setup.target)
 
 

@@ -32,7 +32,8 @@ def program_for(function: Callable[..., Any], *inputs: Any, **options: Hashable)
     """`function` compiled for inputs like these, with `options` as static keywords."""
     leaves, structure = jax.tree.flatten(inputs)
     shapes = tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
-    return _jitted(function, tuple(options.items()), (structure, shapes))
+    signature: Any = structure, shapes
+    return _jitted(function, tuple(options.items()), signature)
 
 
 def run_compiled(function: Callable[..., Any], *inputs: Any, **options: Hashable) -> Any:
@@ -49,8 +50,12 @@ def is_staging() -> bool:
     return isinstance(jax.lax.stop_gradient(np.zeros((), np.float32)), jax.core.Tracer)
 
 
+def host_device() -> Any:
+    return jax.local_devices(backend="cpu")[0]
+
+
 @contextlib.contextmanager
 def float64_on_cpu() -> Iterator[None]:
     """Holds for this thread alone. Never call the user's functions inside it."""
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    with jax.enable_x64(True), jax.default_device(host_device()):
         yield

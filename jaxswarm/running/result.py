@@ -56,7 +56,7 @@ class Result(struct.PyTreeNode):
         status: A `Status`, as an integer.
         violation: The summed constraint violation at `x`; 0 is feasible.
         n_nonfinite: How many evaluations were NaN or infinite.
-        history: The best value within the first `timeline.nfev` evaluations, if asked for.
+        history: The best feasible value in the first `timeline.nfev` evaluations, if asked for.
     """
 
     x: Any

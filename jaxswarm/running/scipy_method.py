@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import warnings
 from collections.abc import Callable
@@ -47,6 +48,8 @@ def scipy_method(
         )
     if any(derivative is not None for derivative in (jac, hess, hessp)):
         warnings.warn("jaxswarm does not use jac, hess or hessp", RuntimeWarning, stacklevel=3)
+    if isinstance(bounds, tuple):
+        bounds = list(bounds)  # To SciPy these are pairs, whatever they look like.
     _, lower, upper = read_bounds(bounds)
     if lower.size == 1:
         bounds = Bounds(np.full(np.shape(x0), lower), np.full(np.shape(x0), upper))
@@ -76,7 +79,9 @@ def _from_dict(constraint: dict[str, Any]) -> Any:
 
 def _adapted(callback: Callable[..., Any]) -> Callable[[Result], Any]:
     """SciPy's two conventions: a point, or a result if the parameter has this name."""
-    wants_result = set(inspect.signature(callback).parameters) == {"intermediate_result"}
+    wants_result = False
+    with contextlib.suppress(ValueError):  # Built-ins such as `print` may have no signature.
+        wants_result = set(inspect.signature(callback).parameters) == {"intermediate_result"}
 
     def call(result: Result) -> Any:
         try:

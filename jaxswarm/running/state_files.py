@@ -23,6 +23,8 @@ def save_state(state: State, path: PathLike) -> None:
     """Writes the whole search to a safetensors file, replacing it atomically."""
     if not isinstance(state, State):
         raise TypeError(f"state must come from init, ask or tell, not be a {type(state).__name__}")
+    if np.ndim(state.asked):
+        raise ValueError("state holds a batch of searches; save them one at a time")
     setup = state.setup
     point = setup.layout.unflatten(np.zeros(setup.layout.dimension, bool))
     contents = {
@@ -52,11 +54,14 @@ def load_state(path: PathLike, bounds: Any = None) -> State:
     setup = Setup(**saved["setup"], box=box, layout=layout)
     with jax.enable_x64(box.dtype == np.float64):
         like = jax.eval_shape(first_state, setup, None)
-    search = restore_leaves((like.run, like.pending, like.asked), saved["search"], path)
-    return State(setup, *search, Box(**saved["narrow_box"]) if saved["narrow_box"] else None)  # type: ignore[call-arg]
+    run, pending, asked = restore_leaves(
+        (like.run, like.pending, like.asked), saved["search"], path
+    )
+    narrow_box = Box(**saved["narrow_box"]) if saved["narrow_box"] else None
+    return State(setup, run, pending, asked, narrow_box)
 
 
 def _is_plain(node: Any) -> bool:
     if type(node) in (dict, list, tuple):
         return all(map(_is_plain, node.values() if isinstance(node, dict) else node))
-    return node is None or isinstance(node, np.ndarray)
+    return node is None or isinstance(node, np.ndarray | np.generic)

@@ -14,7 +14,7 @@ from jax import Array
 from jaxswarm.problem.python import PythonObjective
 from jaxswarm.problem.traced import Evaluation, TracedObjective
 from jaxswarm.running import loop
-from jaxswarm.running.programs import float64_on_cpu, program_for, run_compiled
+from jaxswarm.running.programs import float64_on_cpu, host_device, program_for, run_compiled
 from jaxswarm.running.result import Result
 from jaxswarm.running.state import Batch, Run, Setup, Tally
 
@@ -120,7 +120,9 @@ class PythonStepper:
     ) -> None:
         self.setup, self.objective, self.args = setup, objective, args
         with float64_on_cpu():
-            batch, self.fixed, packed, request = run_compiled(_open, setup, run)
+            batch, fixed, packed, request = run_compiled(_open, setup, run)
+            # Committed arrays keep every step on the CPU, and on one compiled program.
+            self.fixed, packed = jax.device_put((fixed, packed), host_device())
         self.forms = _form(setup), _form((run, batch))
         # One attribute, so that Ctrl-C cannot land between two halves of a step.
         self.current = packed, np.asarray(request), int(run.tally.nfev)
@@ -152,7 +154,6 @@ class PythonStepper:
             if self.program is None:
                 inputs = self.fixed, packed, evaluation
                 self.program = program_for(_tell_and_ask, *inputs, forms=self.forms)
-                self.fixed = jax.device_put(self.fixed, jax.local_devices(backend="cpu")[0])
             packed, request = self.program(self.fixed, packed, evaluation)
         self.current = packed, np.asarray(request), nfev + len(points)
 

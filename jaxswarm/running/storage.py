@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,6 +37,15 @@ def write_atomically(path: PathLike, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def remove_partial_writes(path: PathLike) -> None:
+    """Deletes what killed writers of `path` left behind. Only its one writer may call this."""
+    path = Path(path).resolve()
+    pattern = re.compile(re.escape(f".{path.name}.") + r"[0-9a-f]{32}\.partial")
+    for neighbour in path.parent.iterdir():
+        if pattern.fullmatch(neighbour.name):
+            neighbour.unlink(missing_ok=True)
+
+
 def save_tree(path: PathLike, kind: str, tree: Any) -> None:
     """Saves nested dicts, lists, tuples, policies, arrays and plain values."""
     arrays: dict[str, np.ndarray] = {}
@@ -55,9 +65,11 @@ def load_tree(path: PathLike, kind: str) -> Any:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {})["jaxswarm"])
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        version, intact = int(header["format"]), header["checksum"] == _checksum(header, arrays)
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            version = int(header["format"])
+            if version <= FORMAT_VERSION:
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                intact = header["checksum"] == _checksum(header, arrays)
+    except (safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not a jaxswarm file ({error})") from None
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format {version}, from a newer jaxswarm; upgrade to open it")
@@ -84,11 +96,11 @@ def _checksum(header: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -> st
 
 
 def _encode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
-    if hasattr(node, "__array__"):
+    if hasattr(node, "__array__") and not isinstance(node, str):
         name = str(len(arrays))
         # safetensors writes the raw buffer, which scrambles an array that is not contiguous.
         arrays[name] = np.array(node, order="C")
-        return {"array": name}
+        return {"scalar" if isinstance(node, np.generic) else "array": name}
     if node is None or isinstance(node, bool | int | float | str):
         return node
     if isinstance(node, Storable):
@@ -99,7 +111,7 @@ def _encode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
     if type(node) in (list, tuple):
         return {type(node).__name__: [_encode(item, arrays) for item in node]}
     raise TypeError(
-        f"cannot save a {type(node).__name__}: use arrays, numbers, strings, dicts, lists and tuples"
+        f"cannot save a {type(node).__name__}: use arrays, numbers, text, dicts, lists and tuples"
     )
 
 
@@ -107,6 +119,8 @@ def _decode(node: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     match node:
         case {"array": name}:
             return arrays[name]
+        case {"scalar": name}:
+            return arrays[name][()]
         case {"class": name, "fields": fields}:
             return Storable.classes[name](**_decode(fields, arrays))
         case {"dict": items}:

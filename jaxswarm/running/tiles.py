@@ -11,7 +11,7 @@ import collections
 import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -21,9 +21,10 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxswarm.problem.layout import is_key
 from jaxswarm.problem.traced import TracedObjective
 from jaxswarm.running import loop
-from jaxswarm.running.programs import program_for
+from jaxswarm.running.programs import program_for, run_compiled
 from jaxswarm.running.result import Result
 from jaxswarm.running.state import Setup, Tally
 
@@ -94,8 +95,7 @@ def search_sharded(
         out_specs=split,
         check_vma=False,
     )(shared, lanes, count)
-    # Every host returns the whole result.
-    return lax.with_sharding_constraint(outcomes, NamedSharding(mesh, whole))
+    return _replicated(outcomes, mesh=mesh)  # Every host returns the whole result.
 
 
 def search_traced(shared: Shared, lanes: Lane, rows: dict[int, Array], *, tile: int) -> Result:
@@ -121,12 +121,28 @@ def read_devices(devices: Any) -> list[Any]:
             return [chosen]
         local = jax.local_devices(backend=chosen)
         return local[:1] if local[0].platform == "cpu" else local
-    listed = list(devices) if isinstance(devices, Sequence) else [devices]
+    listed = list(np.ravel(np.array(devices, object)))
     if not listed or not all(isinstance(device, jax.Device) for device in listed):
         raise TypeError(f"devices must be JAX devices, as from jax.devices(); got {devices!r}")
     if len(set(listed)) < len(listed) or len({device.platform for device in listed}) > 1:
         raise ValueError(f"devices must be distinct and of one kind; got {listed}")
+    if all(device.process_index != jax.process_index() for device in listed):
+        raise ValueError(f"devices must include one of this process's own; got {listed}")
     return listed
+
+
+def from_all_hosts(devices: list[Any], numbers: list[int]) -> np.ndarray:
+    """The numbers as each device's host has them, a row a device. Waits for every host."""
+    own = np.array([numbers], np.int32)
+    if len({device.process_index for device in devices}) == 1:
+        return own
+    split = NamedSharding(Mesh(np.array(devices), (_AXIS,)), PartitionSpec(_AXIS))
+    rows = jax.make_array_from_callback((len(devices), len(numbers)), split, lambda _: own)
+    return np.asarray(run_compiled(_replicated, rows, mesh=split.mesh))
+
+
+def _replicated(tree: Any, *, mesh: Mesh) -> Any:
+    return lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
 
 
 def runs_in_turn(device: Any) -> bool:
@@ -181,7 +197,9 @@ def run_tiles(
             return tree if axes else jax.device_put(tree, devices[0])
         sharding = NamedSharding(mesh, PartitionSpec(*axes))
         return jax.tree.map(
-            lambda a: jax.make_array_from_callback(a.shape, sharding, np.asarray(a).__getitem__),
+            lambda a: jax.make_array_from_callback(
+                a.shape, sharding, (a if is_key(a) else np.asarray(a)).__getitem__
+            ),
             tree,
         )
 
