@@ -1,4 +1,5 @@
 import functools
+import inspect
 import sqlite3
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import scipy.optimize
 import jaxswarm
 from jaxswarm import PSO, objectives
 from jaxswarm.experiments import grid
-from jaxswarm.experiments.digest import digest
+from jaxswarm.experiments.digest import digest, library_code
 from jaxswarm.objectives import Problem
 
 LINE = Problem("line", np.sum, [(0, 10)], optimum=0.0, jit=False)
@@ -54,7 +55,9 @@ def test_a_grid_of_32_by_32_compiles_once_and_equals_plain_batches(caplog):
     policies = grid(PSO(n_particles=8), inertia=values / 2, cognitive=values)
     problems = [objectives.problem("shifted_sphere", 3, instance=i) for i in range(2)]
     with jax.log_compiles():
-        results = jaxswarm.sweep(policies, problems, runs=2, max_evals=80, history=5)
+        results = jaxswarm.sweep(
+            policies, problems, runs=2, max_evals=80, history=5, devices=jax.devices()
+        )
     assert sum("Finished XLA compilation" in message for message in caplog.messages) == 1
     frame = results.to_pandas()
     assert len(frame) == 32 * 32 * 2 * 2
@@ -203,6 +206,20 @@ def test_digest_sees_data_closures_and_code():
     assert digests == list(map(digest, variants()))
 
 
+def test_an_edit_to_a_module_that_a_policy_imports_changes_its_digest(monkeypatch):
+    read, before = inspect.getsource, library_code(PSO)
+
+    def edited(module):
+        return read(module) + (
+            "\nedit = 1" if module.__name__.endswith("neighbours") else "\n# note"
+        )
+
+    monkeypatch.setattr(inspect, "getsource", edited)
+    assert library_code.__wrapped__(PSO) != before
+    monkeypatch.setattr(inspect, "getsource", lambda module: read(module) + "\n# note")
+    assert library_code.__wrapped__(PSO) == before
+
+
 def test_digest_is_the_same_in_another_process():
     value = "(TopologySwitch(), objectives.problem('shifted_ackley', 2), {'a', 'b', 'c'})"
     imports = "from jaxswarm import TopologySwitch, objectives\n"
@@ -256,6 +273,7 @@ def test_a_bad_checkpoint_is_refused_and_left_alone(tmp_path, damage, message):
         ({"problems": [LINE, LINE]}, "instance"),
         ({"problems": [Problem("p", np.sum, [(0, 1)])], "tolerance": 1}, "optimum"),
         ({"problems": [Problem("p", np.sum, [(1, 0)])]}, "reversed"),
+        ({"devices": jax.devices()}, "jit=True"),
         ({"target": 0}, "takes no 'target'"),
     ],
 )

@@ -1,10 +1,12 @@
 """Digests that tell whether a saved cell was made by the same optimiser on the same problem."""
 
+import ast
 import dataclasses
 import functools
 import hashlib
 import inspect
 import re
+import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -28,6 +30,23 @@ def digest(value: Any) -> str:
     for token in _tokens(value, ()):
         hashed.update(len(token).to_bytes(8) + token)
     return hashed.hexdigest()
+
+
+@functools.cache
+def library_code(cls: type) -> str:
+    """A digest of the jaxswarm modules that define a class or its bases, and of all they import.
+
+    The version number does not change between commits, and a policy spans several modules.
+    """
+    sources: dict[str, str] = {}
+    pending: list[Any] = list(cls.__mro__)
+    while pending:
+        value = pending.pop()
+        name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
+        if str(name).startswith("jaxswarm.") and name not in sources:
+            sources[name] = ast.dump(ast.parse(inspect.getsource(sys.modules[name])))
+            pending += vars(sys.modules[name]).values()
+    return digest(sorted(sources.items()))
 
 
 def _tokens(value: Any, parents: tuple[int, ...]) -> Iterator[bytes]:

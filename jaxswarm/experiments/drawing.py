@@ -64,5 +64,5 @@ def shares(ax: "Axes", x: np.ndarray, chosen: np.ndarray, names: Sequence[str]) 
     heights = [np.mean(chosen == index, axis=0) for index in range(len(names))]
     # An entry describes the stretch of evaluations that ends at it.
     padded = np.pad(heights, ((0, 0), (1, 0)), mode="edge")
-    ax.stackplot(np.append(0, x), padded, labels=[literal(name) for name in names], step="pre")
+    ax.stackplot(np.pad(x, (1, 0)), padded, labels=[literal(name) for name in names], step="pre")
     ax.set(xlabel="evaluations", ylabel="share of runs", xlim=(0, x[-1]), ylim=(0, 1))

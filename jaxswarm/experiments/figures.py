@@ -138,5 +138,5 @@ def _floored(values: np.ndarray, metric: str) -> np.ndarray:
 
 
 def _score_at(cell: Cell, clock: np.ndarray) -> np.ndarray:
-    scores = np.append(0, cell.curves("score").mean(axis=0))
+    scores = np.pad(cell.curves("score").mean(axis=0), (1, 0))
     return scores[np.searchsorted(cell.runs.history_nfev[0], clock, side="right")]

@@ -16,7 +16,7 @@ from jaxswarm import objectives
 from jaxswarm.core.policy import Policy
 from jaxswarm.experiments.cells import Cell, Runs
 from jaxswarm.experiments.checkpoint import Checkpoint
-from jaxswarm.experiments.digest import digest
+from jaxswarm.experiments.digest import digest, library_code
 from jaxswarm.experiments.peers import Peer, run_peer
 from jaxswarm.experiments.policies import run_policies, settings_of, structure_of
 from jaxswarm.experiments.results import SweepResult
@@ -27,8 +27,9 @@ from jaxswarm.running.policy_files import resolve_policy
 Optimizer = Policy | Peer | str | os.PathLike[str]
 
 MAX_HISTORY_ENTRIES = 500_000_000
-_OPTIONS = ("gradient", "patience", "workers", "devices")
-_PLACEMENT = ("workers", "devices")  # where a run happens does not change its result
+_OPTIONS = ("gradient", "patience", "features", "workers", "devices")
+# Options that place runs without changing them, and the `jit` of the problems that each serves.
+_PLACEMENT = {"workers": False, "devices": True}
 
 
 def sweep(
@@ -60,7 +61,7 @@ def sweep(
         checkpoint: A file that keeps each cell as it finishes. An existing file is refused
             unless `resume` is set; then a cell is reused if all that went into it is unchanged.
         progress: Show a progress bar.
-        options: `gradient`, `patience`, `workers` and `devices`, for `minimize_batch`.
+        options: `gradient`, `patience`, `features`, `workers` and `devices`, for `minimize_batch`.
 
     Example:
         >>> results = sweep(["pso", "topology"], ["rastrigin"], dimensions=[10], max_evals=10_000)
@@ -68,8 +69,6 @@ def sweep(
     """
     if (max_evals is None) == (evals_per_dimension is None):
         raise ValueError("give the budget as either max_evals or evals_per_dimension")
-    if unknown := set(options) - set(_OPTIONS):
-        raise TypeError(f"sweep takes no {min(unknown)!r}; its options are {', '.join(_OPTIONS)}")
     if resume and checkpoint is None:
         raise ValueError("resume=True needs a checkpoint")
     counts = {"runs": runs, "history": history, "the budget": max_evals or evals_per_dimension}
@@ -79,9 +78,10 @@ def sweep(
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"seed must be an integer of at least 0, not {seed!r}")
     labelled, tasks = _label(optimizers), _expand(problems, dimensions)
+    _check_options(options, tasks, checkpoint)
     if len(labelled) * len(tasks) * int(runs) * int(history) > MAX_HISTORY_ENTRIES:
         raise ValueError(f"a sweep keeps at most {MAX_HISTORY_ENTRIES:,} entries; lower history")
-    plans = [
+    plans: list[dict[str, Any]] = [
         {
             "runs": int(runs),
             "seed": _seed_for(problem, seed),
@@ -112,6 +112,16 @@ def sweep(
     return SweepResult(cells)
 
 
+def _check_options(options: dict[str, Any], problems: list[Problem], checkpoint: Any) -> None:
+    if unknown := set(options) - set(_OPTIONS):
+        raise TypeError(f"sweep takes no {min(unknown)!r}; its options are {', '.join(_OPTIONS)}")
+    for name, jit in _PLACEMENT.items():
+        if options.get(name) is not None and all(each.jit != jit for each in problems):
+            raise ValueError(f"{name} serves problems with jit={jit}, and there are none")
+    if checkpoint is not None and options.get("devices") is not None and jax.process_count() > 1:
+        raise ValueError("a sweep over several hosts cannot take a checkpoint; save its result")
+
+
 def _check(optimizers: Iterable[Any], problem: Problem, max_evals: int) -> None:
     """Finds bad bounds and settings now, not hours into the sweep."""
     dtype = jax.dtypes.canonicalize_dtype(float) if problem.jit else np.dtype(float)
@@ -130,6 +140,7 @@ def _run(
             groups[structure_of(optimizer) if problem.jit else label][label] = optimizer
         else:
             yield {label: run_peer(optimizer, problem, **plan)}
+    options = {k: v for k, v in options.items() if _PLACEMENT.get(k, problem.jit) == problem.jit}
     for group in groups.values():
         measured = run_policies(list(group.values()), problem, **plan, **options)
         yield dict(zip(group, measured, strict=True))
@@ -163,10 +174,12 @@ def _keys(
     """
     searching = {name: value for name, value in sorted(options.items()) if name not in _PLACEMENT}
     setting = (version("jaxswarm"), jax.dtypes.canonicalize_dtype(float).name, searching)
-    digests = {
-        label: digest((each, setting) if isinstance(each, Policy) else each)
-        for label, each in optimizers.items()
-    }
+
+    def identity(each: Any) -> Any:
+        kind: type = type(each)
+        return (each, library_code(kind), setting) if isinstance(each, Policy) else each
+
+    digests = {label: digest(identity(each)) for label, each in optimizers.items()}
     return [
         {label: task + each for label, each in digests.items()}
         for task in map(digest, zip(problems, plans, strict=True))

@@ -12,27 +12,21 @@ Rows = Sequence[Mapping[str, Any]]
 def as_csv(rows: Rows) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     buffer = io.StringIO()
-    writer = csv.writer(buffer)
-    columns = _columns(rows)
-    for values in [columns, *([row.get(name) for name in columns] for row in rows)]:
-        writer.writerow(map(_defused, values))
+    csv.writer(buffer).writerows(map(_defused, line) for line in _lines(rows))
     return buffer.getvalue()
 
 
 def as_markdown(rows: Rows) -> str:
     """A table that is aligned in a terminal too; floats have five significant digits."""
-    columns = _columns(rows)
-    lines = [
-        [_shown(value) for value in values]
-        for values in [columns, *([row.get(name) for name in columns] for row in rows)]
-    ]
+    lines = [list(map(_shown, line)) for line in _lines(rows)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
-def _columns(rows: Rows) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row))
+def _lines(rows: Rows) -> list[list[Any]]:
+    header: list[Any] = list(dict.fromkeys(name for row in rows for name in row))
+    return [header] + [[row.get(name) for name in header] for row in rows]
 
 
 def _defused(value: Any) -> Any:
