@@ -95,8 +95,8 @@ class AIO(Policy):
         return super().prepare(dimension, max_evals).replace(populations=methods)
 
     def default_particles(self, dimension: int, max_evals: int) -> int:
-        evals_per_particle = 2 * min(self.n_swarms, dimension) * len(self.populations)
-        return super().default_particles(dimension, max_evals // evals_per_particle)
+        """Four at the default budget, as a turn is dear; about the paper's 50 at the paper's."""
+        return 4 * min(max(round((max_evals / dimension) ** 0.5 / 32), 1), 12)
 
     def init(self, search: Search) -> AIOMemory:
         box, count = search.box, len(self.populations)
