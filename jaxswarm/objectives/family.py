@@ -26,15 +26,18 @@ class Landscape(NamedTuple):
     skew: Any  # How much steeper each coordinate is on its positive side.
     bend: Any  # Of a curved valley.
     ridge: Any  # The weight of a cone about the first axis.
+    kink: Any  # The weight of the coordinates' absolute values.
     quartic: Any  # Per coordinate: 1 makes the bottom flat.
     terrace: Any  # The size of a step; 0 for none.
     power: Any
     ripple: Any  # Amplitudes: of wells, of finer wells within them, and of rings.
+    chirp: Any  # How fast the ripples' wavelength changes along each axis.
     bowl: Any  # The weight of the bowl under the ripples.
     decoy_centres: Any
     decoy_floors: Any
     decoy_scales: Any
     has_decoys: Any
+    saturation: Any  # One over the height at which the landscape levels off.
     noise: Any  # Relative.
     scale: Any
 
@@ -44,6 +47,10 @@ def _wave(turns: Array) -> Array:
     offset = turns - jnp.round(turns)
     hump = 1 - 4 * offset * offset
     return 1 - hump * hump
+
+
+def _saw(turns: Array) -> Array:
+    return abs(turns - jnp.round(turns))
 
 
 def _times(matrix: Array, vector: Array) -> Array:
@@ -61,12 +68,13 @@ def landscape(x: Array, shape: Landscape) -> Array:
     squares = z * z
     squares = squares * jnp.where(shape.quartic, squares / (squares + 0.1), 1)
     cone = jnp.sqrt(squares[1:].sum() + 1e-36)
-    bowl = squares.sum() + shape.ridge * cone
+    bowl = squares.sum() + shape.ridge * cone + shape.kink * abs(z).sum()
 
     def ripples() -> Array:
         turns = _times(shape.ripple_frame, offset)
+        turns *= 1 + shape.chirp * turns / (3 + abs(turns))
         wells = _wave(turns).mean()
-        fine = (_wave(3 * turns) / 2 + _wave(9 * turns) / 4 + _wave(27 * turns) / 8).mean()
+        fine = (_wave(3 * turns) / 2 + _wave(9 * turns) / 4 + _saw(27 * turns) / 4).mean()
         radius = jnp.sqrt(turns[1:] ** 2 + turns[:-1] ** 2 + 1e-36)
         rings = (jnp.sqrt(radius) * _wave(6 * jnp.sqrt(jnp.sqrt(radius)))).mean()
         return shape.ripple[0] * wells + shape.ripple[1] * fine + shape.ripple[2] * rings
@@ -76,8 +84,9 @@ def landscape(x: Array, shape: Landscape) -> Array:
         return jnp.minimum(value, (shape.decoy_floors + distance).min())
 
     zero = jnp.zeros((), x.dtype)
-    value = shape.bowl * bowl + lax.cond(shape.ripple.sum() > 0, ripples, lambda: zero)
-    value = lax.cond(shape.has_decoys, with_decoys, lambda value: value, value)
+    value = lax.cond(shape.has_decoys, with_decoys, lambda value: value, shape.bowl * bowl)
+    value += lax.cond(shape.ripple.sum() > 0, ripples, lambda: zero)
+    value /= 1 + shape.saturation * value
     # The bits of the value stand in for a random draw, as the objective gets no key.
     jitter = _wave(lax.stop_gradient(x.sum() * 1e4 + value * 1e5))
     return shape.scale * (value * (1 + shape.noise * jitter) + 1e-36) ** shape.power
@@ -112,7 +121,8 @@ def draw_landscape(rng: np.random.Generator, dimension: int) -> Landscape:
     def log_uniform(low: float, high: float, size: Any = None) -> Any:
         return np.exp(rng.uniform(np.log(low), np.log(high), size))
 
-    rippled, has_decoys = chance(0.45), chance(0.22)
+    rippled = chance(0.42)
+    has_decoys = chance(0.15 if rippled else 0.22)
     centre = rng.uniform(-0.85, 0.85, dimension) * (0.3 if chance(0.15) else 1)
     if chance(0.1):
         centre = np.where(rng.random(dimension) < rng.random(), np.sign(centre), centre)
@@ -132,6 +142,7 @@ def draw_landscape(rng: np.random.Generator, dimension: int) -> Landscape:
     wavelengths = log_uniform(1.5, 12) * (stiffness / np.sqrt(stiffness[-1])) ** rng.random()
     n_decoys = rng.choice([1, 2, 6, N_DECOYS, N_DECOYS])
     floors = rng.uniform(0.01, 0.3, N_DECOYS) * dimension**0.5
+    bowl = log_uniform(0.003, 0.1) if rippled and chance(0.25) else 1 / stiffness.mean() ** rippled
     return Landscape(
         centre=centre,
         frame=stiffness[:, None] * rotation,
@@ -139,20 +150,35 @@ def draw_landscape(rng: np.random.Generator, dimension: int) -> Landscape:
         skew=log_uniform(1, 30, dimension) if chance(0.2) else np.ones(dimension),
         bend=bend,
         ridge=log_uniform(0.3, 30) if chance(0.08) else 0.0,
+        kink=log_uniform(0.1, 10) if chance(0.04) else 0.0,
         quartic=rng.random(dimension) < (0.6 if chance(0.12) else 0),
         terrace=log_uniform(0.01, 0.3) if chance(0.07) else 0.0,
         power=log_uniform(0.5, 2) if chance(0.35) else 1.0,
         ripple=ripple,
-        bowl=log_uniform(0.003, 0.1)
-        if rippled and chance(0.25)
-        else 1 / stiffness.mean() ** rippled,
+        chirp=rng.uniform(-0.7, 0.7, dimension) * chance(0.7),
+        bowl=bowl,
         decoy_centres=rng.uniform(-0.9, 0.9, (N_DECOYS, dimension)),
         decoy_floors=np.where(np.arange(N_DECOYS) < n_decoys, floors, 1e30),
-        decoy_scales=log_uniform(0.4, 2.5, (N_DECOYS, dimension)) * (stiffness**2).mean(),
+        decoy_scales=log_uniform(0.4, 2.5, (N_DECOYS, dimension)) * (stiffness**2).mean() * bowl,
         has_decoys=has_decoys,
+        saturation=log_uniform(0.1, 2) / dimension if chance(0.4 if has_decoys else 0.05) else 0.0,
         noise=log_uniform(0.01, 0.5) if chance(0.04) else 0.0,
         scale=log_uniform(1, 100),
     )
+
+
+def stepped_landscape(x: Array, shape: Landscape) -> Array:
+    """`fenced_landscape` with every other variable counted in steps, to be made integers."""
+    return fenced_landscape(x / units(len(x)), shape)
+
+
+def stepped_fence(x: Array, shape: Landscape) -> Array:
+    return fence(x / units(len(x)), shape)
+
+
+def units(dimension: int) -> np.ndarray:
+    """How many steps of each variable of a stepped landscape make one half width."""
+    return np.resize(np.float32([30, 1, 6, 1]), dimension)
 
 
 class Regression(NamedTuple):
