@@ -20,8 +20,9 @@ from jaxswarm.running.state import Batch, History, Run, Setup, Tally
 
 Evaluate = Callable[[Array, Array], Evaluation]
 
-# Equalities are forgiven a violation that falls by this many decades over this share of the budget.
-_SLACK_DECADES, _SLACK_SHARE = 5.0, 0.6
+# With equalities, a violation typical of the first swarm is forgiven at first. The slack falls as
+# this power of what is left of this share of the budget (Takahama and Sakai's epsilon level).
+_SLACK_POWER, _SLACK_SHARE = 6, 0.7
 
 
 def start(setup: Setup, row: Any = 0, run: Any = 0, earlier: Tally | None = None) -> Run:
@@ -163,9 +164,15 @@ def _view(setup: Setup, stream: Stream, tally: Tally) -> Search:
     )
     if tally.first_violation is None:
         return search
-    phase = search.progress / _SLACK_SHARE
-    slack = tally.first_violation * 10 ** (-_SLACK_DECADES * phase)
-    return search.replace(slack=jnp.where(phase < 1, slack, 0))
+    left = jnp.maximum(1 - search.progress / _SLACK_SHARE, 0)
+    return search.replace(slack=tally.first_violation * left**_SLACK_POWER)
+
+
+def _typical(violation: Array) -> Array:
+    """The geometric mean of the violations, which a few huge ones cannot sway; 0 if none."""
+    counts = (violation > 0) & (violation < jnp.inf)
+    mean = jnp.log(jnp.where(counts, violation, 1)).sum() / counts.sum(dtype=violation.dtype)
+    return jnp.where(counts.any(), jnp.exp(mean), 0)
 
 
 def _book(setup: Setup, tally: Tally, batch: Batch, score: Score) -> Tally:
@@ -176,9 +183,8 @@ def _book(setup: Setup, tally: Tally, batch: Batch, score: Score) -> Tally:
     failures = (batch.live & (score.value == jnp.inf)).sum(dtype=jnp.int32)
     point = setup.box.snap(lax.dynamic_slice_in_dim(batch.points, winner, 1, 1))
     first_violation = tally.first_violation
-    if first_violation is not None and champion.violation is not None:
-        seen = jnp.where(champion.violation < jnp.inf, champion.violation, 0)
-        first_violation = jnp.where(first_violation > 0, first_violation, seen)
+    if first_violation is not None and score.violation is not None:
+        first_violation = jnp.where(first_violation > 0, first_violation, _typical(score.violation))
     return tally.replace(
         best_x=jnp.where(improved | (tally.nfev == 0), point, tally.best_x),
         best=select(improved, champion, tally.best),
