@@ -55,8 +55,8 @@ def fertility_fits(options):
             "seconds": round(their_seconds, 3)
         }
     for policy in options.policies:
-        fertility.fit(years, rates, policy)  # Compiles.
-        fits, seconds = timed(fertility.fit, years, rates, policy)
+        fertility.fit(years, rates, policy=policy)  # Compiles.
+        fits, seconds = timed(fertility.fit, years, rates, policy=policy)
         ours = cases.fertility_losses(fits, years, rates)
         row = {"optimizer": policy, "mean loss": ours.mean(), "seconds": round(seconds, 3)}
         if options.peers:

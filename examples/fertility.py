@@ -39,10 +39,8 @@ def loss(p, years, rates, xp=jnp):
     return (xp.where(known, decline(p, years, xp) - rates, 0) ** 2).sum() / known.sum()
 
 
-def fit(years, rates, policy=None):
-    return jaxswarm.minimize_batch(
-        loss, BOUNDS, args=(years, rates), in_axes=(None, 0), policy=policy
-    )
+def fit(years, rates, **options):
+    return jaxswarm.minimize_batch(loss, BOUNDS, args=(years, rates), in_axes=(None, 0), **options)
 
 
 def plot(years, countries, rates, fitted, shown):
@@ -68,7 +66,7 @@ def main(arguments=None):
 
     years, countries, rates, left_out = load()
     start = time.perf_counter()
-    fits = fit(years, rates, options.policy)
+    fits = fit(years, rates, policy=options.policy)
     fitted = {name: np.asarray(fits.x[name]) for name in BOUNDS}
     seconds, errors = time.perf_counter() - start, np.sqrt(fits.fun)
     print(f"Fitted {len(countries)} countries in {seconds:.1f} s, compilation included.")
