@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 EQUALITY_TOLERANCE = 1e-4
@@ -75,6 +76,11 @@ def _read(constraint: Any, dimension: int) -> Constraint:
             f"constraints: the matrix has {matrix.shape[1]} columns for {dimension} variables"
         )
     return Constraint(lower, upper, matrix=np.asarray(matrix, float))
+
+
+def parts_of(output: Any) -> list[Any]:
+    """A constraint function may return an array, or a list or dict of arrays of any shapes."""
+    return jax.tree.leaves(output, is_leaf=lambda part: part is None) or [np.zeros(0)]
 
 
 def real_values(values: Any, name: str) -> Any:

@@ -7,9 +7,10 @@ import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxswarm.problem.constraints import real_values
+from jaxswarm.problem.constraints import parts_of, real_values
 from jaxswarm.problem.traced import Evaluation, Functions
 
 MAX_WORKERS = 1024
@@ -68,11 +69,12 @@ class PythonObjective:
             else:
                 given = args if constraint.takes_args else ()
                 outputs = self._each(constraint.function, points, given)
-                if len(set(map(np.size, outputs))) > 1:
+                rows = [_joined(parts_of(output), "constraints") for output in outputs]
+                if len(set(map(len, rows))) > 1:
                     raise ValueError("constraints must return as many values at every point")
-                values = _joined(outputs, "constraints")
+                values = np.stack(rows)
             with np.errstate(invalid="ignore"):
-                total += constraint.violation(values.reshape(len(points), -1), np)
+                total += constraint.violation(values, np)
         return total
 
     def _values(self, points: np.ndarray, args: tuple[Any, ...]) -> np.ndarray:
@@ -103,6 +105,8 @@ class PythonObjective:
 
 
 def _detached(output: Any) -> Any:
+    if isinstance(output, list | tuple | dict):
+        return jax.tree.map(_detached, output)
     if not isinstance(output, np.ndarray):
         return output
     # A simulator may hand back the same buffer every time. A masked value is a failure.

@@ -14,9 +14,10 @@ from flax import struct
 from jax import Array, lax
 
 from jaxswarm.problem.arguments import Arguments
-from jaxswarm.problem.constraints import Constraint, real_values
+from jaxswarm.problem.constraints import Constraint, parts_of, real_values
+from jaxswarm.problem.detach import detach
 from jaxswarm.problem.fingerprint import fingerprint
-from jaxswarm.problem.layout import Layout, is_traced
+from jaxswarm.problem.layout import Layout, is_traced, join
 
 _SIGNS_OF_TRACING = ("Tracer", "JAX arrays are immutable", "non-tuple sequence")
 
@@ -61,7 +62,7 @@ class Program:
     outputs: Any
 
     def __call__(self, constants: Any, *inputs: Any) -> Any:
-        flat = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(inputs))
+        flat = jax.core.eval_jaxpr(self.jaxpr, [], *constants, *jax.tree.leaves(inputs))
         return self.outputs.unflatten(flat)
 
 
@@ -148,8 +149,8 @@ def trace_objective(
 
 def _trace(function: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Program, list[Any]]:
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*inputs)
-    program = Program(fingerprint(closed.jaxpr), closed.jaxpr, jax.tree.structure(shapes))
-    return program, list(closed.consts)
+    jaxpr, constants = detach(closed)
+    return Program(fingerprint(jaxpr), jaxpr, jax.tree.structure(shapes)), constants
 
 
 def _violation(constraints: Sequence[Constraint], flat: Array, x: Any, args: Any) -> Array:
@@ -161,7 +162,8 @@ def _violation(constraints: Sequence[Constraint], flat: Array, x: Any, args: Any
         else:
             given = args if constraint.takes_args else ()
             output = _call("constraints", constraint.function, x, given)
-            values = real_values(_as_array(output), "constraints").astype(flat.dtype)
+            parts = [_as_array(part).ravel() for part in parts_of(output)]
+            values = join([real_values(part, "constraints").astype(flat.dtype) for part in parts])
         total += constraint.violation(values.ravel(), jnp)
     return total
 

@@ -76,6 +76,12 @@ def make_job(fun: Callable[..., Any], bounds: Any, options: Options, in_axes: An
             "the policy has n_features"
         )
     constraints = read_constraints(options.constraints, layout.dimension)
+    if len(layout.shapes) > 1 and any(c.matrix is not None for c in constraints):
+        # JAX sorts a dict's keys, so the columns would silently meet the wrong variables.
+        raise ValueError(
+            "constraints: a LinearConstraint's columns have no order when the bounds are a dict "
+            "or other pytree; write the constraint as a function"
+        )
     functions = Functions(fun, constraints, options.features, policy.feature_count, layout)
     arguments = read_arguments(options.args, in_axes, dtype if options.jit else None)
     objective = None

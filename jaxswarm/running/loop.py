@@ -79,8 +79,9 @@ def propose(setup: Setup, run: Run) -> Batch:
     if live is None:
         live = column < left
     else:
-        # Every step spends something, so that no policy can stall the loop.
-        live |= (column == 0) & (wants_gradient | ~live.any())
+        # Every step spends something, so that no policy can stall the loop. The very first
+        # column stands as `x` until a value is finite, so it must be evaluated.
+        live |= (column == 0) & (wants_gradient | ~live.any() | (tally.nfev == 0))
         live &= ((column[:, None] < column) & live[:, None]).sum(0, dtype=jnp.int32) < left
     if setup.has_gradient:
         live &= ~wants_gradient | (column == 0)
