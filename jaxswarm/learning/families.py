@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.optimize import NonlinearConstraint
 
 from jaxswarm.learning.experience import Family, Task
 from jaxswarm.objectives import family as generated
@@ -37,6 +38,7 @@ KINDS = (
     Kind("regression", 6, 0.8, gradient=True),
     Kind("regression", 4, 2, gradient=True, float64=False),
     Kind("constrained", 6, 1.2),
+    Kind("equality", 5, 0.7, gradient=True, float64=False),
     Kind("mixed", 4, 1.2, gradient=True, float64=False),
 )
 
@@ -45,6 +47,7 @@ _FORMS: dict[str, tuple[Any, Any, Any]] = {
     "landscape": (generated.landscape, generated.draw_landscape, None),
     "regression": (generated.regression, generated.draw_regression, None),
     "constrained": (generated.fenced_landscape, generated.draw_landscape, generated.fence),
+    "equality": (generated.landscape, generated.draw_landscape, None),
     "mixed": (generated.stepped_landscape, generated.draw_landscape, generated.stepped_fence),
 }
 
@@ -62,7 +65,7 @@ def draw_task(
 ) -> Task:
     """`count` new problems of one kind, whose least value is `floor`.
 
-    Their searches stop once they are solved. With integers the optimum is not known.
+    Their searches stop once they are solved. With integers or an equality the optimum is not known.
     """
     fun, draw, constraints = _FORMS[kind.form]
     members = generated.stack([draw(rng, kind.dimension) for _ in range(count)])
@@ -74,6 +77,8 @@ def draw_task(
     if kind.form == "mixed":
         half_widths *= generated.units(kind.dimension)
         options["integrality"] = half_widths > generated.HALF_WIDTH
+    elif kind.form == "equality":
+        options["constraints"] = NonlinearConstraint(generated.shell, 0, 0)
     else:
         options["target"], optimum = floor + tolerance, floor
     return Task(

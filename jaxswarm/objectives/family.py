@@ -167,6 +167,11 @@ def draw_landscape(rng: np.random.Generator, dimension: int) -> Landscape:
     )
 
 
+def shell(x: Array) -> Array:
+    """Zero on a curved surface that crosses the box."""
+    return (x * x + x).sum() - 0.2 * len(x)
+
+
 def stepped_landscape(x: Array, shape: Landscape) -> Array:
     """`fenced_landscape` with every other variable counted in steps, to be made integers."""
     return fenced_landscape(x / units(len(x)), shape)

@@ -1,7 +1,7 @@
 """A Gaussian cloud that adapts its shape.
 
-This is matrix adaptation (Beyer and Sendhoff, 2017) with the negative weights and rates of
-CMA-ES (Hansen, 2016). It learns a factor M of the covariance directly, so it needs matrix
+This is matrix adaptation (Beyer and Sendhoff, 2017) with the negative weights of CMA-ES
+(Hansen, 2016), mirrored draws, and twice the usual rank-mu rate. It learns a factor M of the covariance directly, so it needs matrix
 products alone. A generation is `batches` steps of the swarm, so its size can change as it goes.
 """
 
@@ -138,7 +138,7 @@ def weights_and_rates(dimension: int, size: int) -> tuple[np.ndarray, dict[str, 
     boost = 1 if dimension <= MOST_DENSE else (dimension + 2) / 3
     rank_one = boost * 2 / ((dimension + 1.3) ** 2 + mass)
     rank_mu = min(
-        1 - rank_one, boost * 2 * (mass - 1.75 + 1 / mass) / ((dimension + 2) ** 2 + mass)
+        1 - rank_one, boost * 4 * (mass - 1.75 + 1 / mass) / ((dimension + 2) ** 2 + mass)
     )
     path = (mass + 2) / (dimension + mass + 5)
     damping = 1 + path + 2 * max(0, math.sqrt((mass - 1) / (dimension + 1)) - 1)
@@ -150,11 +150,11 @@ def weights_and_rates(dimension: int, size: int) -> tuple[np.ndarray, dict[str, 
     weights = good / good.sum() - repulsion * bad / bad.sum()
     return weights, {
         "keep_path": 1 - path,
-        "into_path": math.sqrt(path * (2 - path) * mass),
+        "into_path": math.sqrt(path * (2 - path)),
         "rank_one": rank_one / 2,
         "rank_mu": rank_mu / 2,
         "keep_shape": 1 - (rank_one + rank_mu * weights.sum()) / 2,
-        "step": path / damping,
+        "step": 1.3 * path / damping,
         "patience": 15 + 40 * dimension / size,
     }
 
@@ -176,7 +176,8 @@ def _adapt(cloud: Cloud, search: Search, count: int) -> Cloud:
     scores = search.relax(cloud.scores)
     weight = table.at[cloud.batch - 1, scores.ranks()].get(mode="promise_in_bounds")
     shift = (z * jnp.maximum(weight, 0)).sum(1, keepdims=True)
-    path = rate["keep_path"] * cloud.path + rate["into_path"] * shift
+    chance = _variance_of_shift(jnp.maximum(weight, 0), count) + 1e-9
+    path = rate["keep_path"] * cloud.path + rate["into_path"] * lax.rsqrt(chance) * shift
     # Bad draws repel at a fixed length, or a long one could collapse the shape.
     weight *= rate["rank_mu"] * jnp.where(weight < 0, dimension / ((z * z).sum(0) + 1e-9), 1)
     if dimension <= MOST_DENSE:
@@ -220,7 +221,15 @@ def _adapt(cloud: Cloud, search: Search, count: int) -> Cloud:
 
 
 def _draw(search: Search, count: int) -> Array:
-    return search.stream.normal("cloud", (search.box.dimension, count), search.box.dtype)
+    """Pairs of opposite draws, which cancel much of what ripples and noise add to a step."""
+    z = search.stream.normal("cloud", (search.box.dimension, -(-count // 2)), search.box.dtype)
+    return jnp.concatenate([z, -z], 1)[:, :count]
+
+
+def _variance_of_shift(weight: Array, count: int) -> Array:
+    """The variance that chance alone gives a weighted sum of draws."""
+    weight = jnp.pad(weight.reshape(-1, count), ((0, 0), (0, count % 2)))
+    return (jnp.subtract(*jnp.split(weight, 2, 1)) ** 2).sum()
 
 
 def _transform(shape: Array, z: Array) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxswarm.core.policy import Search
 from jaxswarm.policies.portfolio.moves import MOVES, THREADS
 
-N_OBSERVED = 16 + 5 * len(MOVES) + 12 * len(THREADS)
+N_OBSERVED = 17 + 5 * len(MOVES) + 12 * len(THREADS)
 
 
 class Record(struct.PyTreeNode):
@@ -96,6 +96,7 @@ def observe(record: Record, move: Array, search: Search) -> Array:
         math.log(dimension / 8),
         float(search.has_gradient),
         float(search.best.violation is not None),
+        float(search.slack is not None),
         float(search.box.integral is not None),
         float(dtype == jnp.float32),
     ]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 CONTROLLERS = ("learned", "schedule", "random")
 _ACTOR = Perceptron((64, 32), len(MOVES))
 # A turn lasts a share of the evaluations so far, up to a share of the budget.
-_SHARE_OF_SPENT, _SHARE_OF_BUDGET = 4, 40
+_SHARE_OF_SPENT, _SHARE_OF_BUDGET = 3, 24
 SCHEDULE = (
     *["descent"] * 3, *["probes"] * 2, *["small cloud"] * 4, *["medium cloud"] * 8, "multistart",
     "probes", "descent",
