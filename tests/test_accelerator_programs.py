@@ -1,0 +1,131 @@
+"""What an accelerator would be asked to run, checked as StableHLO without compiling it.
+
+Apple's backend (jax-mps) has no float64 and no host callbacks, sends factorisations back to the
+CPU, and sorts by the first key alone. NVIDIA's rounds a product to TF32 unless told otherwise.
+"""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.optimize import LinearConstraint, NonlinearConstraint
+from trials import BOX, POLICIES, START, D, bowl
+
+import jaxswarm
+from jaxswarm import PSO
+from jaxswarm.policies import TRAINED
+from jaxswarm.running import programs, tiles
+
+BANNED = {
+    "float64": r"[<x]f64>",
+    "host callback": r"custom_call @\w*callback|stablehlo\.(send|recv|infeed|outfeed)",
+    "factorisation": r"custom_call @lapack|stablehlo\.(cholesky|triangular_solve)",
+    "custom call": r"custom_call @(?!lapack|\w*callback)",
+    "rough product": r"stablehlo\.dot_general(?!.*HIGHEST, HIGHEST).*xf32>",
+}
+SORT = re.compile(r'"stablehlo\.sort".*\n\s*\^bb0\((.*)\):\n((?:.*\n)*?)\s*stablehlo\.return')
+
+
+def faults(text):
+    found = {name for name, pattern in BANNED.items() if re.search(pattern, text)}
+    sorts = SORT.findall(text)
+    assert len(sorts) == text.count("stablehlo.sort")
+    for arguments, comparator in sorts:
+        later_keys = re.findall(r"%\w+", arguments)[2:]
+        if set(later_keys) & set(re.findall(r"%\w+", comparator)):
+            found.add("multi-key sort")
+    return found
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    """Takes the accelerator's path, and keeps each program's text. Results are all ones."""
+    texts, jitted = {}, programs._jitted
+
+    class Unrun:
+        def __init__(self, function, *signature):
+            self.name, self.program = function.__name__, jitted.__wrapped__(function, *signature)
+            self.eval_shape = self.program.eval_shape
+
+        def __call__(self, *inputs):
+            lowering = self.program.lower(*inputs)
+            texts[self.name] = texts.get(self.name, "") + lowering.as_text()
+            return jax.tree.map(lambda out: np.ones(out.shape, out.dtype), lowering.out_info)
+
+        def lower(self, *inputs):
+            return self
+
+        compile = lower
+
+    monkeypatch.setattr(programs, "_jitted", Unrun)
+    monkeypatch.setattr(tiles, "runs_in_turn", lambda device: False)
+    return texts
+
+
+EVERY_OPTION = {
+    "x0": [START, -START],
+    "target": 0.1,
+    "patience": 500,
+    "integrality": [True, False, True, False],
+    "periodic": [True, True, False, False],
+    "constraints": [
+        lambda x, shift: x[:2] - shift,
+        LinearConstraint(np.ones((2, D)), [0, 1], [1, 1]),
+        NonlinearConstraint(jnp.prod, 2, 2),
+    ],
+    "gradient": True,
+    "args": (np.arange(3.0),),
+    "in_axes": 0,
+}
+VARIANTS = [PSO(topology="global", final_inertia=0.4), PSO(topology="dynamic")]
+
+
+@pytest.mark.parametrize("policy", POLICIES + VARIANTS)
+def test_a_plain_batch(policy, lowered):
+    jaxswarm.minimize_batch(bowl, BOX, policy=policy, runs=3, gradient=False)
+    assert faults(lowered["search_at_once"]) == set()
+
+
+@pytest.mark.parametrize("policy", POLICIES + VARIANTS)
+def test_a_batch_with_every_option(policy, lowered, tmp_path):
+    options = EVERY_OPTION | {"runs": 2, "history": True, "checkpoint": tmp_path / "batch"}
+    jaxswarm.minimize_batch(lambda x, shift: bowl(x - shift), BOX, policy=[policy] * 2, **options)
+    assert "stablehlo.while" in lowered["search_at_once"]
+    assert faults("".join(lowered.values())) == set()
+
+
+@pytest.mark.parametrize("policy", TRAINED)
+def test_the_training_step(policy, lowered):
+    jaxswarm.train(policy, bowl, BOX, iterations=1, problems=1, rollouts=2, max_evals=500)
+    assert {"roll_out", "run_epoch"} <= lowered.keys()
+    assert faults("".join(lowered.values())) == set()
+
+
+def square(x):
+    return x[:, None] * x + jnp.eye(D)
+
+
+@pytest.mark.parametrize(
+    ("fun", "expected"),
+    [
+        (lambda x: jnp.argsort(x)[0] + jnp.sort(x)[1], set()),
+        (lambda x: jnp.lexsort((x, -x))[0], {"multi-key sort"}),
+        (lambda x: jnp.linalg.cholesky(square(x)).sum(), {"factorisation"}),
+        (lambda x: jnp.linalg.qr(square(x))[0].sum(), {"factorisation"}),
+        (lambda x: jnp.linalg.eigh(square(x))[0].sum(), {"factorisation"}),
+        (lambda x: jnp.linalg.svd(square(x))[1].sum(), {"factorisation"}),
+        (lambda x: jax.pure_callback(abs, x[0], x[0], vmap_method="sequential"), {"host callback"}),
+        (lambda x: jax.ffi.ffi_call("own", x, vmap_method="sequential")(x)[0], {"custom call"}),
+        (lambda x: (square(x) @ x).sum(), {"rough product"}),
+    ],
+)
+def test_the_check_finds_each_fault(fun, expected):
+    assert faults(jax.jit(jax.vmap(fun)).lower(np.ones((2, D), np.float32)).as_text()) == expected
+
+
+def test_the_check_finds_float64_in_a_search(lowered):
+    with jax.enable_x64(True):
+        jaxswarm.minimize_batch(bowl, BOX, policy="pso", runs=3)
+    assert faults(lowered["search_at_once"]) == {"float64"}

@@ -1,0 +1,189 @@
+"""jit=False: in turn, vectorised, on workers, and as a method of SciPy's `minimize`."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import scipy.optimize
+from trials import BOX, CENTRE, START, D, Logged, assert_same, bowl, search_python, sized
+
+import jaxswarm
+from jaxswarm import Status
+
+PSO = sized("pso")
+
+
+def short(fun, **options):
+    return search_python(PSO, fun, **{"max_evals": 60} | options)
+
+
+def test_a_function_may_change_its_argument_and_reuse_its_output():
+    output = np.zeros(1)
+
+    def careless(x):
+        x -= CENTRE
+        output[0] = (x**2).sum()
+        return output
+
+    assert_same(short(careless), short(bowl))
+
+
+def test_args_arrive_as_they_are():
+    token, received = object(), []
+    data = {"text": "a", "list": [1, 2]}
+    short(lambda x, *args: received.append(args) or 0, args=(token, data))
+    assert all(first is token and second is data for first, second in received)
+    assert len(received) == 60
+
+
+def test_a_masked_value_is_a_failure():
+    result = short(lambda x: np.ma.masked if x[0] < 0 else bowl(x))
+    assert result.n_nonfinite > 0
+    assert result.x[0] >= 0
+
+
+def test_vectorized_gets_only_live_rows_and_finds_the_same():
+    fun = Logged(bowl)
+    assert_same(short(fun, vectorized=True, max_evals=61), short(bowl, max_evals=61))
+    assert fun.points[0].shape == (PSO.size, D)
+    assert sum(map(len, fun.points)) == 61
+
+
+@pytest.mark.parametrize(
+    ("fun", "options", "message"),
+    [
+        (lambda x: x, {}, "scalar for each point"),
+        (lambda x: None, {}, "real numbers, not None"),
+        (lambda x: "1", {}, "real numbers"),
+        (lambda x: 1j, {}, "real numbers"),
+        (np.sum, {"vectorized": True}, "scalar for each point"),
+    ],
+)
+def test_what_is_not_one_number_a_point_is_refused(fun, options, message):
+    with pytest.raises((TypeError, ValueError), match=f"fun must return.*{message}"):
+        short(fun, **options)
+
+
+def test_a_callback_sees_each_step_and_only_true_stops():
+    seen = []
+    assert short(bowl, callback=lambda result: seen.append(result.nfev) or 7).nfev == 60
+    assert seen == [*range(PSO.size, 60, PSO.size), 60]
+    stopped = short(bowl, callback=lambda result: result.nfev > PSO.size)
+    assert (stopped.status, stopped.nfev) == (Status.CALLBACK, 2 * PSO.size)
+
+
+def test_history_is_the_running_minimum(capsys):
+    fun = Logged(bowl)
+    result = short(fun, history=True, progress=True, max_evals=250)
+    running = np.minimum.accumulate(fun.values)
+    np.testing.assert_array_equal(result.history, running[result.timeline.nfev - 1])
+    assert result.timeline.nfev[-1] == 250
+    assert "250/250" in capsys.readouterr().err
+
+
+def test_a_batch_gives_each_row_its_data():
+    shifts = np.array([0.0, 1.0])
+    options = {"args": (shifts, "name"), "in_axes": (0, None), "policy": PSO, "x0": START}
+    batch = jaxswarm.minimize_batch(lambda x, s, _: bowl(x - s), BOX, jit=False, **options)
+    np.testing.assert_allclose(batch.x, CENTRE + shifts[:, None], atol=0.01)
+    np.testing.assert_array_equal(batch.x[0], search_python(PSO, bowl).x)
+
+
+def portable_bowl(folder):
+    """Pickles by value, so that a worker need not import JAX. It notes the process that ran it."""
+    centre = CENTRE
+
+    def fun(x):
+        (folder / str(os.getpid())).touch()
+        return ((x - centre) ** 2).sum(-1)
+
+    return fun
+
+
+def ran_elsewhere(folder):
+    processes = {int(path.name) for path in folder.iterdir()}
+    return processes and os.getpid() not in processes
+
+
+def test_worker_processes_change_nothing_and_end_with_the_search(tmp_path):
+    assert_same(short(portable_bowl(tmp_path), workers=2), short(bowl))
+    assert ran_elsewhere(tmp_path)
+    for path in tmp_path.iterdir():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(path.name), 0)
+
+
+def test_an_error_in_a_worker_process_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        short(lambda x: 1 / 0, workers=2)
+
+
+def test_an_executor_is_used_and_left_open():
+    with ThreadPoolExecutor(3) as pool:
+        assert_same(short(bowl, workers=pool), short(bowl))
+        assert pool.submit(abs, -1).result() == 1
+
+
+def test_a_dask_cluster_changes_nothing(tmp_path):
+    import distributed
+
+    cluster = distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+    )
+    with cluster, distributed.Client(cluster, set_as_default=False) as client:
+        for workers in (client.get_executor(pure=False), client):
+            assert_same(short(portable_bowl(tmp_path), workers=workers), short(bowl))
+    assert ran_elsewhere(tmp_path)
+
+
+def through_scipy(fun=bowl, options=(), **keywords):
+    options = {"policy": PSO, "max_evals": 2_000} | dict(options)
+    keywords = {"bounds": BOX, "method": jaxswarm.scipy_method} | keywords
+    return scipy.optimize.minimize(fun, START, options=options, **keywords)
+
+
+def test_scipy_gets_its_own_kind_of_result():
+    found = through_scipy(lambda x, a: bowl(x) + a, args=(2,), bounds=scipy.optimize.Bounds(-5, 5))
+    ours = short(lambda x: bowl(x) + 2, max_evals=2_000)
+    assert isinstance(found, scipy.optimize.OptimizeResult)
+    assert (found.fun, found.nfev, found.success) == (ours.fun, 2_000, True)
+    np.testing.assert_array_equal(found.x, ours.x)
+
+
+def test_scipys_dict_constraints_keep_their_sign_and_agree_with_slsqp():
+    constraints = [
+        {"type": "ineq", "fun": lambda x, least: x[0] - least, "args": (2,)},
+        {"type": "eq", "fun": lambda x: x[1] + 1},
+    ]
+    found = through_scipy(constraints=constraints, options={"max_evals": 8_000})
+    reference = scipy.optimize.minimize(bowl, START, bounds=BOX, constraints=constraints)
+    assert found.success
+    np.testing.assert_allclose(found.x, reference.x, atol=0.02)
+
+
+def test_both_of_scipys_callback_conventions_work():
+    points = []
+    through_scipy(callback=points.append, options={"max_evals": PSO.size})
+    assert [point.shape for point in points] == [(D,)]
+
+    def stop(intermediate_result):
+        if intermediate_result.fun < 1:
+            raise StopIteration
+
+    found = through_scipy(callback=stop)
+    assert found.status == Status.CALLBACK
+    assert found.nfev < 2_000
+
+
+def test_what_scipy_offers_and_cannot_be_honoured_is_named():
+    with pytest.raises(ValueError, match="pass finite bounds"):
+        through_scipy(bounds=None)
+    with pytest.raises(ValueError, match=r"tol cannot be honoured.*target"):
+        through_scipy(tol=1e-3)
+    with pytest.warns(RuntimeWarning, match="jac"):
+        through_scipy(jac=np.ones_like, options={"max_evals": 5})
