@@ -29,7 +29,12 @@ _FUNCTION_HELP = (
 )
 Functions = Annotated[
     list[str] | None,
-    Option("--function", "-f", help=f"{_FUNCTION_HELP} Repeatable; by default the five classics."),
+    Option(
+        "--function",
+        "-f",
+        metavar="NAME",
+        help=f"{_FUNCTION_HELP} Repeatable; by default the five classics.",
+    ),
 ]
 Bounds = Annotated[
     tuple[float, float] | None,
@@ -45,6 +50,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out alrea
 
 @app.command()
 def run(
+    context: typer.Context,
     file: Annotated[Path, Argument(help="An XML experiment file.")],
     function: Functions = None,
     optimizer: Annotated[str | None, Option(help="aio or pso, whatever the file says.")] = None,
@@ -61,31 +67,37 @@ def run(
 
     Example: jaxswarm run examples/aio.xml --function rastrigin
     """
+    import jax
+
     from jaxswarm.experiments.experiment_file import read_experiment
 
+    context.with_resource(jax.enable_x64(x64))
     experiment = read_experiment(file, optimizer)
     problems = _problems(function or _PAPER_FUNCTIONS, [experiment.dimension], bounds, jit)
     label, budget = type(experiment.policy).__name__, experiment.max_evals
     _note(f"{label}: {budget:,} evaluations a run")
     options = {"runs": runs, "seed": seed, "max_evals": budget}
-    _sweep({label: experiment.policy}, problems, options, x64, out, resume, overwrite)
+    _sweep({label: experiment.policy}, problems, options, out, resume, overwrite)
 
 
 @app.command()
 def bench(
+    context: typer.Context,
     out: Annotated[Path, Option(help="A folder for the records, table and plots.")],
     policy: Annotated[
         list[str] | None,
         Option(
             "--policy",
             "-p",
+            metavar="NAME",
             help="A shipped name, a policy file, or module:name for a policy or peer of your own. "
             "Repeatable; by default all that ship. The others are tested against the first.",
         ),
     ] = None,
     function: Functions = None,
     dimension: Annotated[
-        list[int] | None, Option("--dimension", "-d", min=1, help="Repeatable; by default 10.")
+        list[int] | None,
+        Option("--dimension", "-d", metavar="N", min=1, help="Repeatable; by default 10."),
     ] = None,
     bounds: Bounds = None,
     jit: Jit = True,
@@ -102,10 +114,13 @@ def bench(
 
     Example: jaxswarm bench -p pso -p aio -f rastrigin -d 10 -d 30 --out results/first
     """
+    import jax
+
+    context.with_resource(jax.enable_x64(x64))
     policies = {name: _imported(name) for name in policy or _shipped()}
     problems = _problems(function or _PAPER_FUNCTIONS, dimension or [10], bounds, jit)
     budget = {"max_evals": max_evals} if max_evals else {"evals_per_dimension": 1000}
-    _sweep(policies, problems, {"runs": runs, "seed": seed} | budget, x64, out, resume, overwrite)
+    _sweep(policies, problems, {"runs": runs, "seed": seed} | budget, out, resume, overwrite)
 
 
 @app.command()
@@ -172,7 +187,12 @@ def train(
 def check(
     policy: Annotated[
         list[str] | None,
-        Option("--policy", "-p", help="A name or a file. Repeatable; by default all that ship."),
+        Option(
+            "--policy",
+            "-p",
+            metavar="NAME",
+            help="A name or a file. Repeatable; by default all that ship.",
+        ),
     ] = None,
     runs: Annotated[int, Option(min=20, help="Searches a policy. A GPU needs many.")] = 512,
 ) -> None:
@@ -210,7 +230,7 @@ def main() -> None:
         if os.environ.get("JAXSWARM_TRACEBACK") == "1":
             raise
         if isinstance(error, ValueError | TypeError | OSError | ImportError):
-            _note(f"Error: {error}")
+            _note(f"Error: {error}".replace("jit=False", "--no-jit"))
         else:
             _note(f"Error: {type(error).__name__}: {error}\nJAXSWARM_TRACEBACK=1 shows where.")
         sys.exit(1)
@@ -240,6 +260,7 @@ def _imported(name: str) -> Any:
 
 def _problems(names: list[str], dimensions: list[int], bounds: Any, jit: bool) -> list[Any]:
     from jaxswarm import objectives
+    from jaxswarm.running.job import Options, make_job
 
     problems = []
     for name in names:
@@ -252,6 +273,8 @@ def _problems(names: list[str], dimensions: list[int], bounds: Any, jit: bool) -
             raise ValueError(f"{name} needs --bounds LOW HIGH")
         else:
             problems += [objectives.Problem(name, found, [bounds] * n, jit=jit) for n in dimensions]
+    for problem in problems:  # A faulty objective fails here, before there is a checkpoint.
+        make_job(problem.fun, problem.bounds, Options(policy="pso", **problem.keywords))
     return problems
 
 
@@ -279,22 +302,14 @@ def _sweep(
     policies: dict[str, Any],
     problems: list[Any],
     options: dict[str, Any],
-    x64: bool,
     out: Path | None,
     resume: bool,
     overwrite: bool,
 ) -> None:
-    import jax
-
     from jaxswarm.experiments.sweep import sweep
-    from jaxswarm.running.job import Options, make_job
 
     def measure(**saving: Any) -> Any:
-        with jax.enable_x64(x64):
-            # An objective that cannot be traced fails here, before there is a checkpoint.
-            for problem in problems:
-                make_job(problem.fun, problem.bounds, Options(policy="pso", **problem.keywords))
-            results = sweep(policies, problems, progress=True, **options, **saving)
+        results = sweep(policies, problems, progress=True, **options, **saving)
         typer.echo(results.table())
         return results
 
