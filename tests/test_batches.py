@@ -110,7 +110,7 @@ jax.distributed.initialize(
 )
 assert (jax.device_count(), jax.local_device_count()) == (2, 1)
 rows = [Terrain(centre=CENTRE + row / 10) for row in range(7)]
-options = dict(max_evals=100, seed=2, runs=3, devices=jax.devices(), checkpoint="batch", resume=True)
+options = dict(max_evals=100, seed=2, runs=3, devices=jax.devices(), checkpoint="b", resume=True)
 # One host alone asks to stop, and then both resume from the file that the first wrote.
 partly = search_rows(sized("pso"), rows, callback=lambda finished: host == 1, **options)
 assert 0 < np.count_nonzero(partly.nfev) < 21

@@ -97,6 +97,16 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    save_policy(HOMEMADE, "~/policy")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    assert_same(load_policy("~/policy"), HOMEMADE)
+    with pytest.raises(ValueError, match="exists: pass resume=True"):
+        jaxswarm.minimize(bowl, BOX, checkpoint="~/policy")
+
+
 def test_editing_a_loaded_policy_leaves_the_shipped_one_alone():
     layer = next(iter(load_policy("topology").params.values()))
     with pytest.raises(ValueError, match="read-only"):

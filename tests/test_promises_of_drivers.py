@@ -269,6 +269,13 @@ def test_9_a_batch_under_jit_has_the_streams_of_one_outside(monkeypatch):
     np.testing.assert_allclose(jax.jit(search)(rows).x, search(rows).x, atol=1e-4)
 
 
+def test_9_an_objective_may_hold_a_search_of_its_own():
+    def worst_case(x):  # 2 |x|, where y is on a wall.
+        return -jaxswarm.minimize(lambda y: x[0] * y[0], [(-2, 2)], policy=PSO, max_evals=200).fun
+
+    assert least(lambda x: worst_case(x) + (x[0] - 3) ** 2) == pytest.approx(2, abs=0.01)
+
+
 def test_9_a_search_inside_grad_gives_the_envelope_derivative():
     def loss(x, c):
         return (x[0] - c) ** 2 + x[0] ** 2  # The least value is c^2 / 2.

@@ -39,7 +39,8 @@ def _copied(value: Any) -> Any:
     if type(value) in (list, tuple):
         copies = type(value)(map(_copied, value))
         return value if all(a is b for a, b in zip(copies, value, strict=True)) else copies
-    return np.array(value) if isinstance(value, np.ndarray) else value
+    # `copy` keeps JAX's own subclass, which carries the type that it gave the array.
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _replaced(node: Any, *names: str) -> Any:

@@ -170,7 +170,10 @@ def _violation(constraints: Sequence[Constraint], flat: Array, x: Any, args: Any
 
 def _call(name: str, function: Callable[..., Any], x: Any, args: Any) -> Any:
     """Calls one of the user's functions on tracers, and names the remedy if that fails."""
-    remedy = "write it with jax.numpy and no Python branch on x or args, or pass jit=False"
+    remedy = (
+        "write it with jax.numpy, with no Python branch or shape that depends on x or args, or "
+        "pass jit=False"
+    )
     try:
         return function(x, *args)
     except Exception as error:

@@ -45,7 +45,7 @@ class Saver:
 
     def __init__(self, path: PathLike | None, kind: str, contents: Callable[[], Any]) -> None:
         # Absolute, because a simulator may change the working directory.
-        self.path = None if path is None else Path(path).absolute()
+        self.path = None if path is None else Path(path).expanduser().absolute()
         self.kind, self.contents, self.due = kind, contents, 0.0
 
     def save(self) -> None:
@@ -78,9 +78,9 @@ def load_if_resuming(path: PathLike | None, resume: bool, kind: str) -> Any:
     """The saved contents, or None for a fresh start."""
     if path is not None and not isinstance(path, str | os.PathLike):
         raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
-    if path is None or not Path(path).exists():
+    if path is None or not Path(path).expanduser().exists():
         return None
-    if Path(path).is_dir():
+    if Path(path).expanduser().is_dir():
         raise ValueError(f"checkpoint {path} is a folder; give the path of a file")
     if not resume:
         raise ValueError(

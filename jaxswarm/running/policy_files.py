@@ -32,7 +32,7 @@ def load_policy(name: PathLike) -> Any:
         return UNTRAINED[name]()
     if name in TRAINED:
         return jax.tree.map(lambda leaf: leaf, _shipped(str(name)))  # New dicts, shared arrays.
-    if not Path(name).is_file():
+    if not Path(name).expanduser().is_file():
         names = ", ".join(map(repr, sorted([*TRAINED, *UNTRAINED])))
         raise ValueError(f"policy {os.fspath(name)!r} is neither a file nor one of {names}")
     return load_tree(name, "policy")

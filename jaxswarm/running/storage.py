@@ -55,12 +55,14 @@ def save_tree(path: PathLike, kind: str, tree: Any) -> None:
         "tree": json.dumps(_encode(tree, arrays)),
     }
     header["checksum"] = _checksum(header, arrays)
-    write_atomically(path, safetensors.numpy.save(arrays, {"jaxswarm": json.dumps(header)}))
+    data = safetensors.numpy.save(arrays, {"jaxswarm": json.dumps(header)})
+    write_atomically(Path(path).expanduser(), data)
 
 
 def load_tree(path: PathLike, kind: str) -> Any:
     """Reads what `save_tree` wrote. Raises ValueError for a damaged, newer or other file."""
-    if not Path(path).is_file():
+    path = Path(path).expanduser()
+    if not path.is_file():
         raise FileNotFoundError(f"there is no {kind} file at {path}")
     try:
         with safetensors.safe_open(path, "numpy") as file:
