@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxswarm import objectives
 from jaxswarm.core.learned import LearnedPolicy
 from jaxswarm.core.policy import Decision, Feedback, Policy, Proposal, Search, static
-from jaxswarm.policies import AIO, PSO, TopologySwitch
+from jaxswarm.policies import AIO, PSO, Portfolio, SmartSwarm, TopologySwitch
 from jaxswarm.problem.bounds import Bounds
 from jaxswarm.running.asktell import ask, init, result, tell
 from jaxswarm.running.batch import minimize_batch
@@ -33,9 +33,11 @@ __all__ = [
     "Feedback",
     "LearnedPolicy",
     "Policy",
+    "Portfolio",
     "Proposal",
     "Result",
     "Search",
+    "SmartSwarm",
     "State",
     "Status",
     "Task",

@@ -168,23 +168,37 @@ def _tables(dimension: int, count: int, dtype: np.dtype) -> tuple[Array, list[st
     return jnp.asarray(weights, dtype), list(rows[0][1]), jnp.asarray(rates, dtype)
 
 
+def _weigh(cloud: Cloud, search: Search, table: Array, count: int, used: int) -> tuple[Array, ...]:
+    """What the first `used` draws say: a shift, its size by chance, a new shape, and the best."""
+    z, dimension = cloud.draws[:, :used], search.box.dimension
+    ranks = search.relax(cloud.scores[:used]).ranks()
+    weight = table.at[cloud.batch - 1, ranks].get(mode="promise_in_bounds")
+    pull = jnp.maximum(weight, 0)
+    # Bad draws repel at a fixed length, or a long one could collapse the shape.
+    pushed = z * weight * jnp.where(weight < 0, dimension / ((z * z).sum(0) + 1e-9), 1)
+    if dimension <= MOST_DENSE:
+        scatter = common.product(pushed, z.T)
+    else:
+        scatter = (pushed * z).sum(1, keepdims=True)
+    leader = jnp.where(ranks == 0, common.columns(used), 0).sum(dtype=jnp.int32)
+    return (z * pull).sum(1, keepdims=True), _variance_of_shift(pull, count), scatter, leader
+
+
 def _adapt(cloud: Cloud, search: Search, count: int) -> Cloud:
-    box, z = search.box, cloud.draws
-    dimension = box.dimension
+    box, dimension = search.box, search.box.dimension
     table, names, rates = _tables(dimension, count, box.dtype)
     rate = dict(zip(names, rates[cloud.batch - 1], strict=True))
-    scores = search.relax(cloud.scores)
-    weight = table.at[cloud.batch - 1, scores.ranks()].get(mode="promise_in_bounds")
-    shift = (z * jnp.maximum(weight, 0)).sum(1, keepdims=True)
-    chance = _variance_of_shift(jnp.maximum(weight, 0), count) + 1e-9
-    path = rate["keep_path"] * cloud.path + rate["into_path"] * lax.rsqrt(chance) * shift
-    # Bad draws repel at a fixed length, or a long one could collapse the shape.
-    weight *= rate["rank_mu"] * jnp.where(weight < 0, dimension / ((z * z).sum(0) + 1e-9), 1)
+    shift, chance, scatter, first = lax.cond(
+        cloud.batch == 1,
+        lambda: _weigh(cloud, search, table, count, count),
+        lambda: _weigh(cloud, search, table, count, table.shape[1]),
+    )
+    path = rate["keep_path"] * cloud.path + rate["into_path"] * lax.rsqrt(chance + 1e-9) * shift
     if dimension <= MOST_DENSE:
-        change = common.product(z * weight, z.T) + rate["rank_one"] * path * path.T
+        change = rate["rank_mu"] * scatter + rate["rank_one"] * path * path.T
         shape = rate["keep_shape"] * cloud.shape + common.product(cloud.shape, change)
     else:
-        change = (z * z * weight).sum(1, keepdims=True) + rate["rank_one"] * path * path
+        change = rate["rank_mu"] * scatter + rate["rank_one"] * path * path
         shape = cloud.shape * jnp.exp(rate["keep_shape"] - 1 + change)
     expected_length = math.sqrt(dimension) * (1 - 1 / (4 * dimension) + 1 / (21 * dimension**2))
     growth = jnp.exp(jnp.minimum(rate["step"] * (jnp.linalg.norm(path) / expected_length - 1), 1))
@@ -193,13 +207,13 @@ def _adapt(cloud: Cloud, search: Search, count: int) -> Cloud:
     step = jnp.minimum(cloud.step * growth * size, 0.5)
     mean = cloud.mean + box.width * (cloud.step * _transform(cloud.shape, shift))
 
-    leader = cloud.scores.take(scores.argbest())
+    leader = cloud.scores.take(first)
     improved = search.beats(leader, cloud.best)
     best, stalled = select(improved, leader, cloud.best), jnp.where(improved, 0, cloud.stalled + 1)
     spread = jnp.maximum(common.value_range(cloud.scores.value), 0.5 * cloud.spread)
     eps = float(np.finfo(box.dtype).eps)
     resolution = eps * (box.relative(abs(mean)).max() + 1e-3)
-    feasible = True if scores.violation is None else scores.violation.min() == 0
+    feasible = True if leader.violation is None else search.relax(leader).violation == 0
     settled = (spread <= common.rounding(best.value)) | (
         30 * spread < best.value - search.best.value
     )
@@ -208,7 +222,7 @@ def _adapt(cloud: Cloud, search: Search, count: int) -> Cloud:
         step=step,
         shape=shape / size,
         path=path,
-        scores=scores.worst(weight.shape),
+        scores=leader.worst(cloud.scores.value.shape),
         batch=jnp.int32(0),
         generation=cloud.generation + 1,
         best=best,

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxswarm.core.policy import Search
+from jaxswarm.core.score import Tree
 
 _SMALL_PRODUCT = 2048
+
+
+def when(condition: Array, change: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """`change(state)` if the condition holds, and else `state`."""
+    return lax.cond(condition, change, lambda state: state, state)
 
 
 def product(left: Array, right: Array) -> Array:

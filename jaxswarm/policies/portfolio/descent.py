@@ -18,7 +18,7 @@ from jaxswarm.policies.portfolio import common, curvature
 # How slopes are found, in the order that they are tried.
 _EXACT, _FORWARD, _CENTRAL = 0, 1, 2
 # Without a gradient a step tries several lengths at once.
-_LENGTHS = (1.0, 0.35, 2.5, 0.1)
+_LENGTHS = (1.0, 0.3, 2.8)
 _FIRST_STEP = 0.05
 
 
@@ -163,7 +163,7 @@ def _tell_line(
         idle=idle,
         gain=gain,
         finished=(stuck & (hopeless | (descent.score.value == jnp.inf)))
-        | (idle > jnp.where(exact, 12, 4)),
+        | (idle > jnp.where(exact, 12, 2)),
     )
     return descent, slope, moved & exact
 

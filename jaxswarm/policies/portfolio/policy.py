@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array, lax
+from jax import Array
 
 from jaxswarm.core.learned import LearnedPolicy, Perceptron, initial_weights
 from jaxswarm.core.policy import Decision, Feedback, Proposal, Search, static
 from jaxswarm.policies.portfolio import flock
-from jaxswarm.policies.portfolio.moves import MOVES
+from jaxswarm.policies.portfolio.common import when
+from jaxswarm.policies.portfolio.moves import DEFAULT_MOVES, MOVES
 from jaxswarm.policies.portfolio.observation import N_OBSERVED, Record, observe
 from jaxswarm.policies.portfolio.threads import Threads, thread_of
 
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
     import distrax
 
 CONTROLLERS = ("learned", "schedule", "random")
-_ACTOR = Perceptron((64, 32), len(MOVES))
+_ACTOR = Perceptron((64, 64), len(MOVES))
 # A turn lasts a share of the evaluations so far, up to a share of the budget.
 _SHARE_OF_SPENT, _SHARE_OF_BUDGET = 3, 24
 SCHEDULE = (
@@ -33,6 +35,7 @@ SCHEDULE = (
 class PortfolioMemory(struct.PyTreeNode):
     threads: Threads
     record: Record
+    observation: Array  # On which `move` was chosen.
     move: Array  # An index into MOVES; -1 while the first uniform points are evaluated.
     turn_ends: Array
 
@@ -48,11 +51,23 @@ class Portfolio(LearnedPolicy):
         schedule: For "schedule", the move for each equal part of the budget.
     """
 
-    moves: tuple[str, ...] = static(MOVES)
+    moves: tuple[str, ...] = static(DEFAULT_MOVES)
     controller: str = static("learned")
     schedule: tuple[str, ...] = static(SCHEDULE)
 
     uses_gradient: ClassVar[bool] = True
+    # One turn is a small part of the outcome, so advantages lean on the critic.
+    ppo_defaults: ClassVar[dict[str, Any]] = {
+        "gae_lambda": 0.5,
+        "compare_rollouts": False,
+        "haste": 0.15,
+        "learning_rate": 1.5e-3,
+        "kl_target": 0.02,
+        "entropy_weight": 0.01,
+        "epochs": 5,
+        "minibatch": 512,
+        "critic": (128, 128),
+    }
 
     def prepare(self, dimension: int, max_evals: int) -> Self:
         if self.controller not in CONTROLLERS:
@@ -65,12 +80,20 @@ class Portfolio(LearnedPolicy):
         return super().prepare(dimension, max_evals).replace(moves=moves, schedule=schedule)
 
     def default_particles(self, dimension: int, max_evals: int) -> int:
-        return 2 * math.ceil(2 + 1.5 * math.log(max(dimension, 3)))
+        # Large budgets afford larger clouds, which pass over more local minima.
+        generosity = 1 << sum(max_evals >= each * dimension for each in (6000, 40_000))
+        return generosity * 2 * math.ceil(2 + 1.5 * math.log(max(dimension, 3)))
 
     def init(self, search: Search) -> PortfolioMemory:
         threads = Threads.init(search, self.size, self.moves)
         opening = search.nfev + flock.SWARMS * self.size
-        return PortfolioMemory(threads, Record.blank(search), jnp.int32(-1), opening)
+        return PortfolioMemory(
+            threads,
+            Record.blank(search),
+            jnp.zeros(N_OBSERVED, jnp.float32),
+            jnp.int32(-1),
+            opening,
+        )
 
     def ask(self, memory: PortfolioMemory, search: Search) -> Proposal:
         return memory.threads.ask(memory.move, search)
@@ -78,28 +101,28 @@ class Portfolio(LearnedPolicy):
     def tell(
         self, memory: PortfolioMemory, feedback: Feedback, search: Search
     ) -> tuple[PortfolioMemory, Decision]:
-        threads = memory.threads.tell(memory.move, feedback, search)
+        memory = memory.replace(threads=memory.threads.tell(memory.move, feedback, search))
         due = search.nfev >= memory.turn_ends
 
-        def decide() -> tuple[Record, Array, Array]:
-            vitals = threads.vitals(memory.move, search)
-            record = memory.record.after_turn(memory.move, thread_of(memory.move), vitals, search)
-            observation = observe(record, memory.move, search)
-            return record, self._pick(observation, search), observation
+        def hand_over(memory: PortfolioMemory) -> PortfolioMemory:
+            memory = when(due, functools.partial(self._decide, search=search), memory)
+            return memory.replace(threads=memory.threads.hand_over(memory.move, search))
 
-        def carry_on() -> tuple[Record, Array, Array]:
-            return memory.record, memory.move, jnp.zeros(N_OBSERVED, jnp.float32)
+        memory = when(due | memory.threads.finished(memory.move), hand_over, memory)
+        made = due & (search.nfev < search.max_evals)
+        return memory, Decision(made, memory.observation, memory.move)
 
-        record, move, observation = lax.cond(due, decide, carry_on)
+    def _decide(self, memory: PortfolioMemory, search: Search) -> PortfolioMemory:
+        vitals = memory.threads.vitals(memory.move, search)
+        record = memory.record.after_turn(memory.move, thread_of(memory.move), vitals, search)
+        observation = observe(record, memory.move, search)
         turn = jnp.minimum(search.nfev // _SHARE_OF_SPENT, search.max_evals // _SHARE_OF_BUDGET)
-        turn_ends = search.nfev + jnp.maximum(turn, 2 * self.size)
-        memory = PortfolioMemory(
-            threads.hand_over(memory.move, move, search),
-            record,
-            move,
-            jnp.where(due, turn_ends, memory.turn_ends),
+        return memory.replace(
+            record=record,
+            observation=observation,
+            move=self._pick(observation, search),
+            turn_ends=search.nfev + jnp.maximum(turn, 2 * self.size),
         )
-        return memory, Decision(due & (search.nfev < search.max_evals), observation, move)
 
     def _pick(self, observation: Array, search: Search) -> Array:
         if self.controller == "schedule":
@@ -124,7 +147,7 @@ class Portfolio(LearnedPolicy):
         return distrax.Categorical(self._logits(observation))
 
     def max_decisions(self, dimension: int, max_evals: int) -> int:
-        return 128  # Turns grow by a quarter, so about 70 reach a fortieth of the largest budget.
+        return 96  # Turns grow by a third, so under 60 reach their full length on any budget.
 
     @property
     def choices(self) -> tuple[str, ...]:

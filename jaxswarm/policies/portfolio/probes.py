@@ -63,7 +63,7 @@ def _plan(probes: Probes, search: Search, count: int) -> tuple[Array, Array]:
     turn = probes.swept + common.columns(count) - probes.merged
     chosen = common.columns(dimension)[:, None] == turn % dimension
     # Far probes keep a fixed share: small sure gains must not crowd out the rare large ones.
-    odds = probes.reach_odds + jnp.asarray([2, 0.05, 0.05], jnp.float32)
+    odds = probes.reach_odds + jnp.asarray([4, 0.05, 0.05], jnp.float32)
     odds = jnp.broadcast_to(odds[:, None], (len(_REACHES), count))
     return chosen & (turn >= probes.swept), automata.choose(odds, search.stream, "reach")
 
@@ -80,7 +80,7 @@ def ask(probes: Probes, search: Search, count: int) -> Array:
     length = box.width * jnp.where(
         reach == _LOCAL,
         probes.local_step * 10 ** (size - 0.5),
-        jnp.where(far, _BORDER + size**3, _BORDER * 0.01**size),
+        jnp.where(far, _BORDER + 0.2 * size + 0.8 * size**5, _BORDER * 0.01**size),
     )
     if box.integral is not None:
         length = jnp.where(box.integral, jnp.maximum(length, 1), length)

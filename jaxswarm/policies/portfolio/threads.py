@@ -14,6 +14,7 @@ from jaxswarm.core.policy import Feedback, Proposal, Search, static
 from jaxswarm.core.score import select, take
 from jaxswarm.policies.neighbours import TOPOLOGIES
 from jaxswarm.policies.portfolio import cloud, common, descent, flock, probes
+from jaxswarm.policies.portfolio.common import when
 from jaxswarm.policies.portfolio.moves import (
     BATCHES_OF,
     CLOUD,
@@ -36,11 +37,6 @@ def thread_of(move: Array) -> Array:
 
 def _is_cloud(thread: Array) -> Array:
     return (thread == CLOUD) | (thread == LOCAL_CLOUD)
-
-
-def _when(condition: Array, change: Callable[[Any], Any], state: Any) -> Any:
-    # A `cond` for each thread, since one `switch` over them all copies those that sit still.
-    return lax.cond(condition, change, lambda state: state, state)
 
 
 class Threads(struct.PyTreeNode):
@@ -97,10 +93,10 @@ class Threads(struct.PyTreeNode):
             flock.tell, differential=move == MOVES.index("differential"), **news
         )
         return self.replace(
-            flock=_when(thread == FLOCK, tell_flock, self.flock),
-            cloud=_when(_is_cloud(thread), functools.partial(cloud.tell, **news), self.cloud),
-            probes=_when(thread == PROBES, functools.partial(probes.tell, **news), self.probes),
-            descent=_when(thread == DESCENT, functools.partial(descent.tell, **news), self.descent),
+            flock=when(thread == FLOCK, tell_flock, self.flock),
+            cloud=when(_is_cloud(thread), functools.partial(cloud.tell, **news), self.cloud),
+            probes=when(thread == PROBES, functools.partial(probes.tell, **news), self.probes),
+            descent=when(thread == DESCENT, functools.partial(descent.tell, **news), self.descent),
             descended_to=jnp.where(led, search.best.value, self.descended_to),
         )
 
@@ -116,19 +112,26 @@ class Threads(struct.PyTreeNode):
             cloud.vitals(self.cloud),
         )
 
-    def hand_over(self, last: Array, move: Array, search: Search) -> Threads:
+    def finished(self, move: Array) -> Array:
+        thread = thread_of(move)
+        return (
+            ((thread == FLOCK) & self.flock.finished)
+            | (_is_cloud(thread) & self.cloud.finished)
+            | ((thread == DESCENT) & self.descent.finished)
+        )
+
+    def hand_over(self, move: Array, search: Search) -> Threads:
         """Makes the thread of `move` ready for the next step."""
         thread = thread_of(move)
         local = jnp.where(_is_cloud(thread), thread == LOCAL_CLOUD, self.local)
-        active, parked = _when(
-            local != self.local, lambda pair: pair[::-1], (self.cloud, self.parked)
-        )
+        pair = self.cloud, self.parked
+        active, parked = select(local != self.local, pair[::-1], pair)
         restart_cloud = functools.partial(self._restart_cloud, local=local, search=search)
-        active = _when(_is_cloud(thread) & active.finished, restart_cloud, active)
+        active = when(_is_cloud(thread) & active.finished, restart_cloud, active)
         # A descent leaves its own path for a better point that another move has found.
         overtaken = (move == MOVES.index("descent")) & (search.best.value != self.descended_to)
         return self.replace(
-            flock=_when(
+            flock=when(
                 (thread == FLOCK) & self.flock.finished,
                 functools.partial(flock.restart, search=search),
                 self.flock,
@@ -136,8 +139,12 @@ class Threads(struct.PyTreeNode):
             cloud=cloud.resize(active, _of_move([BATCHES_OF.get(name, 1) for name in MOVES], move)),
             parked=parked,
             local=local,
-            probes=select(move != last, probes.resume(self.probes, search), self.probes),
-            descent=_when(
+            probes=select(
+                self.probes.anchor.value != search.best.value,
+                probes.resume(self.probes, search),
+                self.probes,
+            ),
+            descent=when(
                 (thread == DESCENT) & (self.descent.finished | overtaken),
                 functools.partial(_restart_descent, move=move, overtaken=overtaken, search=search),
                 self.descent,
