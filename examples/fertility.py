@@ -16,7 +16,7 @@ from statsmodels.datasets import fertility
 
 import jaxswarm
 
-BOUNDS = {"floor": (0.5, 8), "drop": (0, 9), "midpoint": (1940, 2040), "steepness": (0.01, 1)}
+BOUNDS = {"before": (1, 10), "after": (0.5, 8), "midpoint": (1940, 2040), "steepness": (0.01, 1)}
 FEWEST_YEARS = 10
 
 
@@ -29,8 +29,9 @@ def load():
 
 
 def decline(p, years, xp=jnp):
-    """Falls from `floor + drop` to `floor`, and is halfway at `midpoint`."""
-    return p["floor"] + p["drop"] / 2 * (1 - xp.tanh(p["steepness"] / 2 * (years - p["midpoint"])))
+    """Goes from the level `before` to the level `after`, and is halfway at `midpoint`."""
+    done = (1 + xp.tanh(p["steepness"] / 2 * (years - p["midpoint"]))) / 2
+    return p["before"] + (p["after"] - p["before"]) * done
 
 
 def loss(p, years, rates, xp=jnp):
@@ -51,10 +52,11 @@ def plot(years, countries, rates, fitted, shown):
         curves.plot(years, rates[row], ".", color=line.get_color(), markersize=3)
     curves.set(xlabel="year", ylabel="births per woman", title="Data and fits", ylim=0)
     curves.legend(frameon=False, fontsize="small", ncols=4, loc="lower center")
-    dots = cloud.scatter(fitted["midpoint"], fitted["drop"], c=fitted["floor"], s=14)
+    drops = fitted["before"] - fitted["after"]
+    dots = cloud.scatter(fitted["midpoint"], drops, c=fitted["after"], s=14)
     cloud.set(xlabel="midpoint of the decline", ylabel="drop in births per woman")
     cloud.set_title(f"All {len(countries)} fits")
-    figure.colorbar(dots, label="floor")
+    figure.colorbar(dots, label="level after")
     return figure
 
 
