@@ -1,8 +1,9 @@
 """A Gaussian cloud that adapts its shape.
 
-This is matrix adaptation (Beyer and Sendhoff, 2017) with the negative weights of CMA-ES
-(Hansen, 2016), mirrored draws, and twice the usual rank-mu rate. It learns a factor M of the covariance directly, so it needs matrix
-products alone. A generation is `batches` steps of the swarm, so its size can change as it goes.
+This is matrix adaptation (Beyer and Sendhoff, 2017) with the negative weights of CMA-ES (Hansen,
+2016), mirrored draws, and twice the usual rank-mu rate. It learns a factor of the covariance
+directly, so it needs matrix products alone. A generation is `batches` steps of the swarm, so its
+size can change as it goes.
 """
 
 from __future__ import annotations

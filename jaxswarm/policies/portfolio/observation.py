@@ -100,7 +100,7 @@ def observe(record: Record, move: Array, search: Search) -> Array:
         float(search.box.integral is not None),
         float(dtype == jnp.float32),
     ]
-    return jnp.concatenate(
+    observation = jnp.concatenate(
         [
             jnp.log10(jnp.clip(depths, 1e-18, 10)) / 6 + 1,
             jnp.log10(jnp.clip(contrasts, 1e-4, 1e4)) / 3,
@@ -114,3 +114,4 @@ def observe(record: Record, move: Array, search: Search) -> Array:
         ],
         dtype=jnp.float32,
     )
+    return jnp.nan_to_num(observation)  # Differences of huge values overflow.

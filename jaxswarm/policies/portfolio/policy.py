@@ -22,6 +22,7 @@ from jaxswarm.policies.portfolio.threads import Threads, thread_of
 if TYPE_CHECKING:
     import distrax
 
+MOST_PARTICLES = 1024  # A large cloud ranks eight swarms by comparing every pair.
 CONTROLLERS = ("learned", "schedule", "random")
 _ACTOR = Perceptron((64, 64), len(MOVES))
 # A turn lasts a share of the evaluations so far, up to a share of the budget.
@@ -77,7 +78,13 @@ class Portfolio(LearnedPolicy):
             raise ValueError(f"moves must be a tuple of some of {MOVES}, not {self.moves!r}")
         if self.controller == "schedule" and not (schedule and set(schedule) <= set(moves)):
             raise ValueError(f"schedule must name some of the moves {moves}, not {self.schedule!r}")
-        return super().prepare(dimension, max_evals).replace(moves=moves, schedule=schedule)
+        policy = super().prepare(dimension, max_evals)
+        if policy.size > MOST_PARTICLES:
+            raise ValueError(
+                f"Portfolio takes n_particles up to {MOST_PARTICLES}, not {policy.size}; "
+                "use PSO for larger swarms"
+            )
+        return policy.replace(moves=moves, schedule=schedule)
 
     def default_particles(self, dimension: int, max_evals: int) -> int:
         # Large budgets afford larger clouds, which pass over more local minima.
@@ -120,11 +127,12 @@ class Portfolio(LearnedPolicy):
         return memory.replace(
             record=record,
             observation=observation,
-            move=self._pick(observation, search),
+            move=self.pick(observation, search),
             turn_ends=search.nfev + jnp.maximum(turn, 2 * self.size),
         )
 
-    def _pick(self, observation: Array, search: Search) -> Array:
+    def pick(self, observation: Array, search: Search) -> Array:
+        """The index in `choices` of the move that has the next turn."""
         if self.controller == "schedule":
             plan = jnp.asarray([MOVES.index(name) for name in self.schedule], jnp.int32)
             return plan[(search.progress * len(plan)).astype(jnp.int32)]

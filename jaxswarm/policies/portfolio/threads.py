@@ -28,6 +28,7 @@ from jaxswarm.policies.portfolio.moves import (
 
 
 def _of_move(table: list[int], move: Array) -> Array:
+    """The opening, move -1, is the flock's like move 0."""
     return take(jnp.asarray(table, jnp.int32), jnp.maximum(move, 0))
 
 

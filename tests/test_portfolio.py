@@ -1,0 +1,133 @@
+"""The portfolio whole: every move can search alone, and the controller earns its place."""
+
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxswarm
+from jaxswarm import Portfolio
+from jaxswarm.learning.families import Kind, draw_task
+from jaxswarm.policies.portfolio.moves import MOVES
+
+D = 6
+BOX = [(-5, 5)] * D
+CENTRE = np.linspace(-3, 4, D)
+TURN = np.linalg.qr(np.random.default_rng(0).normal(size=(D, D)))[0]
+BOWL, NARROW, WELLS, STEPS, SPOILT = range(5)
+
+
+class Forced(Portfolio):
+    """One compiled program for whichever move is asked for."""
+
+    move: int = 0
+
+    def pick(self, observation, search):
+        return jnp.int32(self.move)
+
+
+def landscape(x, kind):
+    y = x - CENTRE
+    bowl = (y * y).sum()
+    return jax.lax.switch(
+        kind,
+        [
+            lambda: bowl,
+            lambda: ((np.logspace(0, 3, D) * (TURN @ y)) ** 2).sum(),
+            lambda: bowl + 20 * (jnp.sin(np.pi * y) ** 2).sum(),
+            lambda: jax.lax.stop_gradient(bowl),
+            lambda: bowl + jnp.sqrt(0 * bowl),  # The value is right and the gradient NaN.
+        ],
+    )
+
+
+def search(move, kind):
+    with jax.enable_x64(True):
+        policy = Forced(moves=MOVES, move=MOVES.index(move))
+        options = {"args": (np.int32(kind),), "max_evals": 20_000, "target": 1e-8}
+        return jax.device_get(jaxswarm.minimize(landscape, BOX, policy=policy, **options))
+
+
+@pytest.mark.parametrize(
+    ("move", "kind", "budget"),
+    [
+        *[(move, BOWL, 10_000) for move in ("global", "ring", "dynamic")],
+        ("differential", NARROW, 12_000),
+        ("small cloud", NARROW, 2500),
+        ("medium cloud", NARROW, 4000),
+        ("large cloud", NARROW, 8000),
+        ("small local cloud", NARROW, 2500),
+        ("medium local cloud", NARROW, 4000),
+        ("probes", WELLS, 12_000),
+        ("descent", NARROW, 150),
+        ("multistart", NARROW, 150),
+    ],
+)
+def test_each_move_alone_solves_its_kind_of_problem(move, kind, budget):
+    result = search(move, kind)
+    assert result.fun <= 1e-8
+    assert result.nfev <= budget
+    assert (result.njev > 0) == (move in ("descent", "multistart"))
+
+
+@pytest.mark.parametrize("kind", [STEPS, SPOILT])
+def test_a_zero_or_nan_gradient_gives_way_to_differences(kind):
+    result = search("descent", kind)
+    assert result.fun <= 1e-8
+    assert result.nfev < 120
+    assert result.njev <= 2
+
+
+def test_a_thousand_dimensions_need_no_square_matrix():
+    weights = np.linspace(1, 100, 1000, dtype=np.float32)
+    bounds = [(-5, 5)] * 1000
+    result = jaxswarm.minimize(lambda x: weights @ (x - 1) ** 2, bounds, max_evals=5000)
+    assert result.fun < 1e-6
+    state = jax.eval_shape(lambda: jaxswarm.init(bounds, max_evals=5000))
+    assert sum(leaf.size for leaf in jax.tree.leaves(state.memory)) < 1000**2
+
+
+def test_the_trained_controller_beats_untrained_weights_on_unseen_problems():
+    task = draw_task(np.random.default_rng(2026), Kind("landscape", D, 1), 150, 500 * D)
+
+    def decades(policy):
+        with jax.enable_x64(True):
+            options = {"args": task.args, "in_axes": task.in_axes, "policy": policy}
+            errors = jaxswarm.minimize_batch(task.fun, task.bounds, **options, **task.options).fun
+        return np.log10(np.maximum(np.asarray(errors), 1e-8))
+
+    gain = decades(Portfolio()) - decades("portfolio")
+    assert gain.mean() > 3 * gain.std() / len(gain) ** 0.5
+
+
+def test_a_schedule_divides_the_budget():
+    moves = ("probes", "differential")
+    policy = Portfolio(moves=moves, controller="schedule", schedule=moves)
+    result = jaxswarm.minimize(jnp.sum, BOX, policy=policy, max_evals=2400, history=True)
+    spent, choice = np.asarray(result.timeline.nfev), np.asarray(result.timeline.choice)
+    assert {policy.choices[i] for i in choice[(spent > 100) & (spent < 1200)]} == {"probes"}
+    assert {policy.choices[i] for i in choice[spent > 1350]} == {"differential"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"controller": "greedy"}, "controller"),
+        ({"moves": ("cloud",)}, "moves"),
+        ({"moves": "probes"}, "moves"),
+        ({"moves": ()}, "moves"),
+        ({"moves": ("probes",), "controller": "schedule"}, "schedule"),
+        ({"n_particles": 2000}, "n_particles"),
+    ],
+)
+def test_bad_settings_are_named(settings, named):
+    with pytest.raises(ValueError, match=named):
+        jaxswarm.minimize(jnp.sum, BOX, policy=Portfolio(**settings))
+
+
+def test_specialising_saves_evaluations_on_unseen_problems():
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "specialise.py"))
+    assert example["main"](["--quick"]).low > 0
