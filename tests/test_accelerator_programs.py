@@ -5,6 +5,7 @@ CPU, and sorts by the first key alone. NVIDIA's rounds a product to TF32 unless 
 """
 
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -55,9 +56,7 @@ def lowered(monkeypatch):
             return jax.tree.map(lambda out: np.ones(out.shape, out.dtype), lowering.out_info)
 
         def lower(self, *inputs):
-            return self
-
-        compile = lower
+            return SimpleNamespace(out_info=self.eval_shape(*inputs), compile=lambda: self)
 
     monkeypatch.setattr(programs, "_jitted", Unrun)
     monkeypatch.setattr(tiles, "runs_in_turn", lambda device: False)
