@@ -1,4 +1,7 @@
-"""Files of every format version still open whole: saved again, they have lost nothing."""
+"""Files of every format version still open whole: saved again, they have lost nothing.
+
+Running straight after test_promises.py, these reuse its compiled programs.
+"""
 
 import json
 import os
