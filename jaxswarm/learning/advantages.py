@@ -1,4 +1,4 @@
-"""From rollouts of one problem to rewards and advantages. Axes are (rollouts, decisions, agents)."""
+"""Rewards and advantages for rollouts of one problem. Axes are (rollouts, decisions, agents)."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from jaxswarm.running.job import Options, make_job
 from jaxswarm.running.programs import program_for
 from jaxswarm.running.result import Status
 
-MOST_RECORDS = 50_000_000
+MOST_BYTES = 2**32  # Of one iteration's records.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,12 @@ class Task:
     float64: bool = False
     n_particles: int | None = None
 
+    def __post_init__(self) -> None:
+        if self.optimum is not None and not math.isfinite(self.optimum):
+            raise ValueError(f"optimum must be finite, not {self.optimum!r}")
+        if self.tolerance is not None and not 0 < self.tolerance < math.inf:
+            raise ValueError(f"tolerance must be positive and finite, not {self.tolerance!r}")
+
 
 Family = Callable[[np.random.Generator], Iterable[Task]]
 
@@ -59,34 +66,42 @@ def gather(policy: LearnedPolicy, tasks: Iterable[Task], rollouts: int, seed: in
     runs = np.arange(rollouts, dtype=np.int32)
     pool = ThreadPoolExecutor(tiles.core_count() if in_turn else 1)
     queued: list[Any] = []
+    held = 0
     try:
         for task in tasks:
+            if not isinstance(task, Task):
+                raise TypeError(f"family must return Tasks, not {type(task).__name__}")
             x64 = task.float64 or jax.config.jax_enable_x64  # type: ignore[attr-defined]
             with jax.enable_x64(x64):
                 sized = policy.replace(n_particles=task.n_particles or policy.n_particles)
                 options = Options(policy=sized, args=task.args, seed=seed, **task.options)
                 job = make_job(task.fun, task.bounds, options, task.in_axes)
-                capacity = _capacity(job.setup, rollouts)
+                capacity = _capacity(job.setup)
                 for row in range(job.arguments.n_rows or 1) if task.rows is None else task.rows:
                     data = {i: np.asarray(rows[row]) for i, rows in job.arguments.rows.items()}
                     inputs = job.setup, job.objective, data, np.int32(len(queued)), runs
                     program = program_for(roll_out, *inputs, capacity=capacity, in_turn=in_turn)
-                    # Compiling here, not in the threads, does it once.
-                    compiled = program.lower(*inputs).compile()
+                    lowered = program.lower(*inputs)
+                    held += _bytes(lowered.out_info)
+                    if held > MOST_BYTES:
+                        raise ValueError(
+                            f"an iteration's decisions would take over {MOST_BYTES >> 30} GiB; "
+                            "lower max_evals, problems or rollouts"
+                        )
+                    compiled = lowered.compile()  # Here, not in the threads, so that it is once.
                     queued.append((task, pool.submit(_call, compiled, inputs, x64)))
         return [Episode(task, future.result()) for task, future in queued]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _capacity(setup: Any, rollouts: int) -> int:
+def _capacity(setup: Any) -> int:
     needed = setup.policy.max_decisions(setup.box.dimension, int(setup.max_evals))
-    if needed * rollouts > MOST_RECORDS:
-        raise ValueError(
-            f"{rollouts} rollouts of {needed:,} decisions pass the limit of {MOST_RECORDS:,}; "
-            "lower max_evals or rollouts"
-        )
     return 1 << (needed - 1).bit_length()  # Few sizes, so that budgets share programs.
+
+
+def _bytes(shapes: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
 
 
 def _call(compiled: Any, inputs: tuple[Any, ...], x64: bool) -> Rollouts:

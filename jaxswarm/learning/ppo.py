@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from numbers import Real
 from typing import Any, NamedTuple
 
 import jax
@@ -55,9 +56,13 @@ class PPO:
             if name in ("epochs", "minibatch", "max_samples"):
                 if not isinstance(value, int) or value < 1:
                     raise ValueError(f"PPO: {name} must be a positive integer, not {value!r}")
-            elif name != "critic":
+            elif name == "critic":
+                widths = value if isinstance(value, tuple) else [None]
+                if not all(isinstance(width, int) and width > 0 for width in widths):
+                    raise ValueError(f"PPO: critic must be a tuple of widths, not {value!r}")
+            else:
                 most = 1 if name in ("discount", "gae_lambda", "final_rate") else math.inf
-                if not 0 <= value <= most:
+                if not isinstance(value, Real) or not 0 <= float(value) <= most:
                     raise ValueError(f"PPO: {name} must be from 0 to {most}, not {value!r}")
 
     @classmethod
@@ -66,7 +71,7 @@ class PPO:
 
     @property
     def critic_network(self) -> Perceptron:
-        return Perceptron(tuple(self.critic), 1, jax.nn.relu)
+        return Perceptron(self.critic, 1, jax.nn.relu)
 
 
 class Samples(NamedTuple):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxswarm.core.learned import LearnedPolicy
@@ -99,17 +100,25 @@ def train(
             "rollouts": rollouts,
         }.items()
     )
+    if ppo is not None and not isinstance(ppo, PPO):
+        raise TypeError(f"ppo must be a PPO, such as PPO.for_policy(policy, epochs=2); got {ppo!r}")
+    if resume and checkpoint is None:
+        raise ValueError("resume=True needs a checkpoint path")
+    if log is not None and checkpoint and Path(log).resolve() == Path(checkpoint).resolve():
+        raise ValueError("log and checkpoint are the same file")
     ppo, words = ppo or PPO.for_policy(policy), read_seed(seed)[0].tolist()
     identity = {"policy": policy, "seed": words, "ppo": vars(ppo), "sizes": [problems, rollouts]}
     if fun is None:
-        if options or bounds is not None or optimum is not None or tolerance is not None:
-            raise ValueError("bounds, optimum, tolerance and search options need fun")
+        if options or jax.tree.leaves((bounds, args, optimum, tolerance)):
+            raise ValueError("bounds, args, optimum, tolerance and search options need fun")
         family = family or general_family(problems)
     elif family is not None or bounds is None:
         raise ValueError("pass fun with bounds, or else family")
     else:
         task = Task(fun, bounds, args, in_axes, options, optimum, tolerance)
         family, identity["problem"] = _rows_of(task, problems), _describe(task)
+        identity |= {"optimum": optimum, "tolerance": tolerance}
+        identity |= {name: options.get(name) for name in ("target", "patience")}
 
     saved = load_if_resuming(checkpoint, resume, _KIND)
     if log is not None and saved is None and Path(log).exists():

@@ -15,6 +15,7 @@ from jaxswarm.policies.smartswarm.actor import SharedActor, features_of
 _N_RIVALS = 4
 _PROBE_SHARE = 0.15
 _HEADROOM = 0.3  # How far below the best the optimum is taken to be, in mean gaps to the best.
+_LONGEST_STRIDE, _SPREAD_WEIGHT = 1.5, 0.5
 
 
 class SmartMemory(struct.PyTreeNode):
@@ -45,9 +46,10 @@ class SmartSwarm(SharedActor):
     - u = (leader - p) + (q - r), where the leader is the best of four particles. Such lines
       follow valleys and constraints that no coordinate does.
 
-    The actor sees distances in units of u, and comparisons of values but never values. The reward
-    is the logarithm of the factor by which the move shrank the particle's own gap to the best.
-    `load_policy("smartswarm")` is trained.
+    The actor sees distances in units of u, and comparisons of values but never values. A move that
+    improves p earns its gain times its stride |a|, and earns or pays for widening or narrowing the
+    swarm. Paid for the gain alone, the actor learns timid steps toward the centre, and the swarm
+    collapses before it arrives. `load_policy("smartswarm")` is trained.
     """
 
     hidden: tuple[int, ...] = static((32, 32))
@@ -58,7 +60,7 @@ class SmartSwarm(SharedActor):
         "learning_rate": 3e-3,
         "epochs": 1,
         "minibatch": 2048,
-        "entropy_weight": 0.02,
+        "entropy_weight": 0.0,  # Where few moves succeed, any bonus outweighs the reward.
         "compare_rollouts": False,
         "critic": (32, 32),
     }
@@ -95,7 +97,7 @@ class SmartSwarm(SharedActor):
         self, memory: SmartMemory, feedback: Feedback, search: Search
     ) -> tuple[SmartMemory, Decision]:
         before, memory = memory, _arrive(memory, feedback, search)
-        reward = _reward(search.relax(before.best), search.relax(memory.best))
+        reward = _reward(before, memory, search)
         decision = Decision(before.steps > 0, before.observation, before.action, reward)
 
         peers = self._peers(search)
@@ -136,19 +138,37 @@ def _arrive(memory: SmartMemory, feedback: Feedback, search: Search) -> SmartMem
     )
 
 
-def _reward(before: Score, after: Score) -> Array:
+def _reward(before: SmartMemory, after: SmartMemory, search: Search) -> Array:
+    old, new = search.relax(before.best), search.relax(after.best)
+    stride = jnp.minimum(abs(before.action), _LONGEST_STRIDE)
+    earned = stride * _gain(old, new) + _SPREAD_WEIGHT * _widening(before, after, search)
+    return jnp.where(new.beats(old), earned, 0)
+
+
+def _gain(before: Score, after: Score) -> Array:
     """log((f(p) - f*) / (f(p') - f*)), with f* a little below the best of the swarm.
 
-    A particle that was infeasible, or had no finite value, earns 1/2 for any improvement.
+    It is 1/2 for a particle that was infeasible, or had no finite value.
     """
     sound = before.value < jnp.inf
     if before.violation is not None:
         sound &= before.violation == 0
     least = jnp.where(sound, after.value, jnp.inf).min()
     old, new = (jnp.where(sound, score.value - least, 0) for score in (before, after))
-    headroom = _HEADROOM * old.sum() / jnp.maximum(sound.sum(dtype=old.dtype), 1)
+    headroom = _HEADROOM * (old / jnp.maximum(sound.sum(dtype=old.dtype), 1)).sum()
     gain = jnp.log(jnp.where(headroom > 0, (old + headroom) / (new + headroom), 1))
-    return jnp.where(after.beats(before), jnp.where(sound, gain, 0.5), 0).astype(jnp.float32)
+    return jnp.where(sound & jnp.isfinite(gain), gain, 0.5).astype(jnp.float32)
+
+
+def _widening(before: SmartMemory, after: SmartMemory, search: Search) -> Array:
+    """log((d'^2 + s^2) / (d^2 + s^2)): d is p's distance from the centre, s^2 the mean of d^2."""
+    box = search.box
+    old, new = (box.relative(box.difference(m.best_x, search.best_x)) for m in (before, after))
+    centre = old.mean(1, keepdims=True)
+    unit = jnp.maximum(abs(old - centre).mean(), 1e-30)  # Keeps the squares from underflowing.
+    old, new = ((jnp.clip((x - centre) / unit, -1e3, 1e3) ** 2).sum(0) for x in (old, new))
+    typical = old.mean() + 1e-9
+    return jnp.log((new + typical) / (old + typical)).astype(jnp.float32)
 
 
 def _line(memory: SmartMemory, first: Array, second: Array, leader: Array, search: Search) -> Array:

@@ -10,9 +10,10 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxswarm.core.policy import Decision, Feedback, Proposal, Search, static
+from jaxswarm.core.policy import Decision, Feedback, Proposal, Search
 from jaxswarm.policies.smartswarm.actor import SharedActor, features_of
 from jaxswarm.policies.smartswarm.coordinates import CoordinatePolicy, Particles
+from jaxswarm.problem.layout import is_traced
 
 _LEAST_RATIO = 1e-10  # The floor under f / f0 in the reward.
 
@@ -38,17 +39,17 @@ class ThesisSmartSwarm(SharedActor, CoordinatePolicy):
         initial_deviation: Of the action, before training. The thesis has 1 / e in two dimensions.
     """
 
-    initial_deviation: float = static(math.exp(-0.5))
+    initial_deviation: Any = math.exp(-0.5)
 
     n_outputs: ClassVar[int] = 1
-    # Far fewer gradient steps than the thesis takes; `PRINTED_PPO` has its settings.
+    # Far fewer gradient steps than the thesis takes; `smartswarm_recipes.PRINTED_PPO` has its own.
     ppo_defaults: ClassVar[dict[str, Any]] = {
         "discount": 0.9,
         "learning_rate": 2e-3,
         "epochs": 1,
         "minibatch": 1024,
         "max_samples": 2**16,
-        "entropy_weight": 0.0,
+        "entropy_weight": 0.05,
         "kl_penalty": 0.0,
         "compare_rollouts": False,
     }
@@ -58,9 +59,11 @@ class ThesisSmartSwarm(SharedActor, CoordinatePolicy):
         return 7 + self.n_features
 
     def initial_params(self, seed: int) -> Any:
-        if not 0 < self.initial_deviation < math.inf:
-            raise ValueError(f"initial_deviation must be positive, not {self.initial_deviation!r}")
-        log_deviation = np.array(math.log(self.initial_deviation), np.float32)
+        deviation = self.initial_deviation
+        if not is_traced(deviation) and not 0 < deviation < math.inf:
+            raise ValueError(f"initial_deviation must be positive, not {deviation!r}")
+        xp: Any = jnp if is_traced(deviation) else np
+        log_deviation = xp.asarray(xp.log(deviation), np.float32)
         return super().initial_params(seed) | {"log_deviation": log_deviation}
 
     def normal(self, observation: Array) -> tuple[Array, Array]:
