@@ -41,11 +41,16 @@ class Perceptron(nn.Module):
         return nn.Dense(self.outputs, kernel_init=small, dot_general=_product)(inputs)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _initialise(network: nn.Module, key: Array, inputs: Array) -> Any:
+    return network.init(key, inputs)
+
+
 @functools.lru_cache(maxsize=16)
 def initial_weights(network: nn.Module, n_inputs: int, seed: int) -> Any:
     """A network's untrained parameters, as NumPy arrays."""
     with jax.core.eval_context(), jax.enable_x64(False):
-        variables = jax.jit(network.init)(jax.random.key(seed), np.zeros(n_inputs, np.float32))
+        variables = _initialise(network, jax.random.key(seed), np.zeros(n_inputs, np.float32))
     return jax.tree.map(np.asarray, variables["params"])
 
 

@@ -102,7 +102,9 @@ def _same(saved: Any, current: Any) -> bool:
     saved_structure: Any
     saved_leaves, saved_structure = jax.tree.flatten(saved)
     leaves, structure = jax.tree.flatten(current)
-    return saved_structure == structure and all(map(np.array_equal, saved_leaves, leaves))
+    # Structures of two classes with the same fields compare equal; only their hashes differ.
+    alike = saved_structure == structure and hash(saved_structure) == hash(structure)
+    return alike and all(map(np.array_equal, saved_leaves, leaves))
 
 
 @dataclasses.dataclass(frozen=True)
