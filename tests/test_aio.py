@@ -200,6 +200,12 @@ def test_either_method_beats_pso_on_a_separable_function():
     assert rows[2]["median"] < 0.99  # In the global basin: the next minimum is at 0.995.
 
 
+def test_no_coordinate_lands_on_the_centre_of_the_box(steps):
+    coordinates = np.concatenate([points for _, points, _ in steps])
+    assert (abs(coordinates) == 5).any()
+    assert (abs(coordinates) > 1e-9).all()
+
+
 def test_a_file_keeps_the_methods(tmp_path):
     policy = AIO(populations=(GeneticAlgorithm(mutation_rate=0.2), ParticleSwarm(social=1.0)))
     jaxswarm.save_policy(policy, tmp_path / "aio.safetensors")

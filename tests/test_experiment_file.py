@@ -52,7 +52,8 @@ def test_each_tag_reaches_its_setting(read, numbers, k):
 
 def test_the_choice_of_optimizer(read):
     plain = SIZES + tags(maximum_weight=0.74, minimum_weight=0.74)
-    pso = PSO(7, "global", inertia=0.74, final_inertia=0.74, cognitive=1.49445, social=1.49445)
+    pulls = {"cognitive": 1.49445, "social": 1.49445, "max_speed": 0.4}
+    pso = PSO(7, "global", inertia=0.74, final_inertia=0.74, **pulls)
     assert read(document(plain)) == Experiment(pso, 3, 77)
     assert read(document(plain, plain), optimizer="PSO").policy == pso
     stated = document(plain, plain).replace("<data>", "<data><optimizer>pso</optimizer>")

@@ -9,7 +9,6 @@ from jax import Array
 
 from jaxswarm.core.policy import Search, Storable
 from jaxswarm.core.score import take
-from jaxswarm.policies.pso import MAX_SPEED
 from jaxswarm.policies.swarm import Swarm
 
 _BLEND = 0.5
@@ -30,14 +29,16 @@ class Method(Storable):
 class ParticleSwarm(Method):
     """v = w v + c1 r1 (p - x) + c2 r2 (leader - x), with w falling as the clock runs.
 
-    The attributes are those of `PSO`, and their defaults are the paper's.
+    The attributes are those of `PSO`, and their defaults the paper's where it gives one.
     """
 
     inertia: Any = 0.9
     final_inertia: Any = 0.4
     cognitive: Any = 1.49445
     social: Any = 1.49445
-    max_speed: Any = MAX_SPEED
+    # At 0.5 a full step off a wall lands exactly on the centre, and the context keeps each such
+    # coordinate: a function whose optimum is there would be solved by accident.
+    max_speed: Any = 0.4
 
     def adapt(self, swarm: Swarm, leader: Array, clock: Array, search: Search) -> Swarm:
         inertia = self.inertia + (self.final_inertia - self.inertia) * clock
