@@ -4,25 +4,17 @@ python benchmarks/real_problems.py    # every part: about a CPU-minute each
 python benchmarks/real_problems.py cosines --policies pso mine.safetensors --no-peers
 """
 
-import argparse
-import time
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import real_cases as cases
+from parts import parser_for, run, timed
 from peers import pycma
 from real_cases import fertility
 from real_peers import constrained_evolution, restarted_lbfgsb
 
 import jaxswarm
-from jaxswarm.experiments.text import as_markdown
 from jaxswarm.policies import DEFAULT
-
-
-def timed(function, *args, **keywords):
-    start = time.perf_counter()
-    return jax.block_until_ready(function(*args, **keywords)), time.perf_counter() - start
 
 
 def cosines(options):
@@ -138,22 +130,14 @@ PARTS = {
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
+    parser = parser_for(PARTS, __doc__)
     parser.add_argument("--policies", nargs="+", default=[DEFAULT], help="names or files")
     parser.add_argument("--no-peers", dest="peers", action="store_false")
     parser.add_argument("--peer-runs", type=int, default=10, help="and data sets a regression")
     parser.add_argument(
         "--evals-per-dimension", type=int, default=1000, help="of regressions and clusters"
     )
-    options = parser.parse_args()
-    for name in set(options.parts) - set(PARTS):
-        parser.error(f"there is no part {name!r}")
-    for name in options.parts or PARTS:
-        table = as_markdown(list(PARTS[name](options)))
-        print(f"## {PARTS[name].__doc__}\n\n{table}\n", flush=True)
+    run(PARTS, parser)
 
 
 if __name__ == "__main__":

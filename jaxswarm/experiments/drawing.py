@@ -10,6 +10,8 @@ from jaxswarm.experiments.statistics import quantiles
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+WIDE_RATIO = 20  # Values that span more than this get a logarithmic axis.
+
 
 def pyplot() -> Any:
     try:
@@ -45,7 +47,7 @@ def fit_scale(ax: "Axes", values: np.ndarray) -> None:
     values = values[np.isfinite(values)]
     positive = values[values > 0]
     ax.grid(alpha=0.3)
-    if not len(positive) or values.min() < 0 or positive.max() < 20 * positive.min():
+    if not len(positive) or values.min() < 0 or positive.max() < WIDE_RATIO * positive.min():
         return
     if len(positive) == len(values):
         ax.set_yscale("log")

@@ -53,7 +53,11 @@ def boxes(cells: Sequence[Cell]) -> "Figure":
         for box, (label,) in zip(drawn["boxes"], groups, strict=True):
             box.set(facecolor=drawing.style(order[label])["color"], alpha=0.7)
         ax.set_xticks(range(1, len(ticks) + 1), ticks, rotation=30, ha="right")
-        drawing.fit_scale(ax, np.concatenate(samples))
+        ax.grid(alpha=0.3)
+        edges = [np.quantile(values, (0.25, 0.75)) for values in samples if len(values)]
+        # The boxes decide the scale, or one lucky run would flatten them all.
+        if edges and np.max(edges) > drawing.WIDE_RATIO * np.min(edges):
+            drawing.fit_scale(ax, np.concatenate(samples))
         ax.set(ylabel="error" if metric == "error" else "best value")
     return figure
 
