@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxswarm.learning import smartswarm_recipes
 from jaxswarm.learning.experience import Task
 from jaxswarm.learning.families import Kind, draw_task
 from jaxswarm.learning.ppo import PPO
 from jaxswarm.objectives import rastrigin
-from jaxswarm.policies import TopologySwitch
+from jaxswarm.policies import Portfolio, TopologySwitch
 
 
 def plain_rastrigin(dimension: int, problems: int) -> Task:
@@ -30,22 +31,32 @@ def plain_rastrigin(dimension: int, problems: int) -> Task:
 def _topology_problems(rng: np.random.Generator) -> list[Task]:
     """The paper's Rastrigins, and generated problems so that it serves other searches too."""
     generated = [
-        draw_task(rng, Kind(form, dimension, 1, float64=False), 6, max_evals)
-        for form, dimension, max_evals in (("regression", 4, 5000), ("landscape", 8, 8000))
+        draw_task(rng, Kind("regression", 4, 1, float64=False), 1, 5000),
+        draw_task(rng, Kind("landscape", 8, 1, float64=False), 1, 8000),
     ]
     # A loose tolerance keeps the last digits of easy problems from outweighing the hard ones.
     generated = [dataclasses.replace(task, tolerance=1e-2) for task in generated]
-    return [plain_rastrigin(30, 24), plain_rastrigin(10, 4), *generated]
+    return [plain_rastrigin(30, 16), plain_rastrigin(10, 1), *generated]
 
 
 RECIPES: dict[str, dict[str, Any]] = {
+    "portfolio": {"policy": Portfolio(), "iterations": 700, "problems": 80, "rollouts": 3},
+    "smartswarm": smartswarm_recipes.SHIPPED,
     "topology": {
         "policy": TopologySwitch(),
         "family": _topology_problems,
-        "iterations": 120,
-        "rollouts": 8,
+        "iterations": 300,
+        "rollouts": 16,
+        # One pick of a topology changes little, so fresh searches are worth more than epochs.
         "ppo": PPO(
-            haste=0.0, gae_lambda=1.0, epochs=2, minibatch=4096, learning_rate=5e-3, critic=(32, 32)
+            learning_rate=8e-3,
+            final_rate=0.02,
+            entropy_weight=0.0,
+            haste=0.0,
+            gae_lambda=1.0,
+            epochs=1,
+            minibatch=4096,
+            critic=(32, 32),
         ),
     },
 }
