@@ -116,6 +116,7 @@ def _experiment(root: Element, optimizer: str | None) -> Experiment:
     if settings.get("n_swarms", 1) > dimension:
         raise ValueError(f"<tdr_factor> is {settings['n_swarms']}, above <dimension> {dimension}")
 
+    policy: Policy
     plain = not settings and len(methods) == 1 and isinstance(methods[0], ParticleSwarm)
     if (optimizer or chosen.get("optimizer", "pso" if plain else "aio")) == "aio":
         aio = AIO(n_particles=particles, populations=methods, **settings)
