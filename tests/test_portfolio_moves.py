@@ -77,7 +77,7 @@ def test_cloud_weights_favour_the_better_half_and_keep_the_shape_positive(dimens
 def test_a_generation_of_the_cloud_matches_numpy(batches):
     search = search_at(np.zeros((D, 1)))
     state = cloud.restart(cloud.init(search, N), search, search.best_x, jnp.float64(0.01))
-    state, points, tell = cloud.resize(state, batches), [], jax.jit(cloud.tell)
+    state, points, tell = cloud.thin(state, batches), [], jax.jit(cloud.tell)
     slope = np.arange(1.0, D + 1)
     for batch in range(batches):
         now = search.replace(stream=search.stream.fold(batch))

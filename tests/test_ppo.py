@@ -121,6 +121,9 @@ def test_the_reward_is_the_decades_that_the_error_fell():
     np.testing.assert_allclose(plain.final_error, [-2, -3])
     hasty = advantages.rewards_of(rollouts, optimum=5, tolerance=1e-3, haste=1)
     np.testing.assert_allclose(hasty.reward[..., 0], [[4, 3], [8, 0]], atol=1e-9)
+    # The same totals, less twice the 5 and the 4 decades that there were to fall.
+    late = advantages.rewards_of(rollouts, optimum=5, tolerance=1e-3, haste=1, late=True)
+    np.testing.assert_allclose(late.reward[..., 0], [[-1.5, -1.5], [0, 0]], atol=1e-9)
 
 
 @given(st.integers(0, 2**32), st.floats(1e-3, 1e6), st.floats(-100, 100))

@@ -40,7 +40,11 @@ def log_errors(rollouts: Rollouts, optimum: float | None, tolerance: float | Non
 
 
 def rewards_of(
-    rollouts: Rollouts, optimum: float | None, tolerance: float | None, haste: float
+    rollouts: Rollouts,
+    optimum: float | None,
+    tolerance: float | None,
+    haste: float,
+    late: bool = False,
 ) -> Rewards:
     """The policy's own rewards, or else the decades that the error fell after each decision."""
     errors = log_errors(rollouts, optimum, tolerance)
@@ -49,6 +53,13 @@ def rewards_of(
         return Rewards(reward, np.zeros((*reward.shape, N_HINTS), np.float32), errors[:, -1])
     now, gain = errors[:, :-1], -np.diff(errors)
     reward = gain * (1 + haste * (1 - rollouts.progress))
+    if late:
+        # Summed by parts: the error's mean over the budget, times haste, and the error at the end.
+        left = errors[:, 1:] - (
+            np.log10(tolerance) if optimum is not None and tolerance else errors.min()
+        )
+        weight = np.where(rollouts.valid, 1 + haste * (1 - rollouts.progress), 0)
+        reward = left * np.diff(weight, append=0)
     # How the other rollouts fare tells the critic how hard this problem is.
     others = mean_of_others(errors, np.ones_like(errors, bool), alone=errors[:, :1])
     hints = [

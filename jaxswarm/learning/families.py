@@ -29,26 +29,32 @@ class Kind(NamedTuple):
 KINDS = (
     Kind("landscape", 40, 1.2),
     Kind("landscape", 20, 2),
-    Kind("landscape", 24, 1, gradient=True),
-    Kind("landscape", 9, 6),
+    Kind("glass", 24, 0.6, gradient=True),
+    Kind("landscape", 14, 0.6, gradient=True),
+    Kind("landscape", 9, 8),
     Kind("landscape", 5, 4),
     Kind("landscape", 2, 3),
     Kind("landscape", 6, 1.5, gradient=True, float64=False),
-    Kind("regression", 7, 1.2),
-    Kind("regression", 6, 0.8, gradient=True),
-    Kind("regression", 4, 2, gradient=True, float64=False),
-    Kind("constrained", 6, 1.2),
+    Kind("valley", 3, 0.8, gradient=True),
+    Kind("valley", 4, 0.8),
+    Kind("glass", 6, 0.6),
+    Kind("regression", 7, 1),
+    Kind("regression", 6, 0.6, gradient=True),
+    Kind("regression", 4, 1.2, gradient=True, float64=False),
+    Kind("constrained", 6, 1),
     Kind("equality", 5, 0.7, gradient=True, float64=False),
-    Kind("mixed", 4, 1.2, gradient=True, float64=False),
+    Kind("mixed", 4, 2, gradient=True, float64=False),
 )
 
 # The objective, how a member is drawn, and the constraints.
 _FORMS: dict[str, tuple[Any, Any, Any]] = {
     "landscape": (generated.landscape, generated.draw_landscape, None),
+    "valley": (generated.landscape, generated.draw_valley, None),
+    "glass": (generated.landscape, generated.draw_glass, None),
     "regression": (generated.regression, generated.draw_regression, None),
     "constrained": (generated.fenced_landscape, generated.draw_landscape, generated.fence),
     "equality": (generated.landscape, generated.draw_landscape, None),
-    "mixed": (generated.stepped_landscape, generated.draw_landscape, generated.stepped_fence),
+    "mixed": (generated.stepped_landscape, generated.draw_stepped, generated.stepped_fence),
 }
 
 
@@ -65,7 +71,8 @@ def draw_task(
 ) -> Task:
     """`count` new problems of one kind, whose least value is `floor`.
 
-    Their searches stop once they are solved. With integers or an equality the optimum is not known.
+    Their searches stop once they are solved. With an equality the optimum is not known, and in a
+    glass it is out of reach, so those searches are judged against one another.
     """
     fun, draw, constraints = _FORMS[kind.form]
     members = generated.stack([draw(rng, kind.dimension) for _ in range(count)])
@@ -77,9 +84,9 @@ def draw_task(
     if kind.form == "mixed":
         half_widths *= generated.units(kind.dimension)
         options["integrality"] = half_widths > generated.HALF_WIDTH
-    elif kind.form == "equality":
+    if kind.form == "equality":
         options["constraints"] = NonlinearConstraint(generated.shell, 0, 0)
-    else:
+    elif kind.form != "glass":
         options["target"], optimum = floor + tolerance, floor
     return Task(
         functools.partial(_raised, fun),
@@ -95,9 +102,8 @@ def draw_task(
 
 def draw_budget(rng: np.random.Generator, dimension: int) -> int:
     """From 100 to 10,000 evaluations a variable; the dearest are the rarest."""
-    decades = (
-        rng.triangular(1.7, 3, 3.4) if rng.random() < 0.95 or dimension > 10 else rng.uniform(3, 4)
-    )
+    usual = rng.random() < 0.95 or dimension > 10
+    decades = rng.triangular(1.7, 3.2, 3.4) if usual else rng.uniform(3, 4)
     return int(dimension * 10 ** max(decades, 2))
 
 
@@ -112,7 +118,7 @@ def general_family(problems: int, kinds: Sequence[Kind] = KINDS) -> Family:
     shares = np.array([kind.share for kind in kinds])
 
     def draw(rng: np.random.Generator) -> list[Task]:
-        counts = rng.multinomial(problems, shares / shares.sum())
+        counts: list[int] = rng.multinomial(problems, shares / shares.sum()).tolist()
         return [
             draw_task(
                 rng,

@@ -81,7 +81,7 @@ def _epochs(
     figures = {name: float(term) for name, term in terms.items()}
     if not np.isfinite(list(figures.values())).all():
         raise FloatingPointError(f"training diverged ({figures}); lower PPO's learning_rate")
-    return *jax.device_get((weights, moments)), figures
+    return jax.device_get(weights), jax.device_get(moments), figures
 
 
 def _pad(array: np.ndarray, length: int) -> np.ndarray:
@@ -94,7 +94,7 @@ def _samples(
     parts, errors, rewards = [], [], []
     for task, rollouts in episodes:
         reward, hints, error = advantages.rewards_of(
-            rollouts, task.optimum, task.tolerance, ppo.haste
+            rollouts, task.optimum, task.tolerance, ppo.haste, ppo.late_reward
         )
         valid = np.broadcast_to(rollouts.valid[..., None], reward.shape)
         observation, hints = rollouts.observation[valid].astype(np.float32), hints[valid]

@@ -24,10 +24,13 @@ class PPO:
         clip: How far the probability ratio may leave 1 and still earn.
         kl_penalty: The first weight of the KL term. It adapts to hold `kl_target`; 0 is off.
         value_weight, entropy_weight: The weights of the other terms of the loss.
+        fading_entropy: Whether the entropy's weight falls with the learning rate.
         discount, gae_lambda: Of generalised advantage estimation.
         compare_rollouts: Whether advantages are taken across rollouts of the same problem.
         haste: For policies rewarded by the search's progress: how much more a gain is worth at
             the start of the budget than at its end.
+        late_reward: For those too: pays the same sum for the error left, not for each gain, so
+            that a poor critic does not favour moves whose gains come soonest.
         epochs, minibatch: Passes over an iteration's decisions, and decisions a gradient step.
         max_samples: The most decisions that an iteration learns from, drawn at random.
         max_gradient: The norm at which the actor's gradient, and the critic's, is clipped.
@@ -41,10 +44,12 @@ class PPO:
     kl_target: float = 0.01
     value_weight: float = 1.0
     entropy_weight: float = 0.003
+    fading_entropy: bool = False
     discount: float = 1.0
     gae_lambda: float = 0.95
     compare_rollouts: bool = True
     haste: float = 0.5
+    late_reward: bool = False
     epochs: int = 3
     minibatch: int = 1024
     max_samples: int = 2**17
@@ -151,7 +156,10 @@ def run_epoch(
         new = old_policy.replace(params=weights["actor"]).distribution(batch.observation)
         old = old_policy.distribution(batch.observation)
         value = critic_value(ppo, weights["critic"], old_policy, batch.observation, batch.hints)
-        return ppo_loss(ppo, new, old, value, batch, kl_penalty)
+        total, terms = ppo_loss(ppo, new, old, value, batch, kl_penalty)
+        if ppo.fading_entropy:
+            total += (1 - rate / ppo.learning_rate) * ppo.entropy_weight * terms["entropy"]
+        return total, terms
 
     def step(i: Array, carry: Any) -> Any:
         weights, moments, sums = carry

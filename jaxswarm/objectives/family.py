@@ -186,6 +186,44 @@ def units(dimension: int) -> np.ndarray:
     return np.resize(np.float32([30, 1, 6, 1]), dimension)
 
 
+def _smooth(shape: Landscape) -> Landscape:
+    flat = dict.fromkeys(("ridge", "kink", "terrace", "noise", "saturation"), 0.0)
+    return shape._replace(ripple=0 * shape.ripple, has_decoys=False, bowl=1.0, **flat)
+
+
+def draw_valley(rng: np.random.Generator, dimension: int) -> Landscape:
+    """A long, narrow, curved valley, as badly scaled models have. It rewards persistence."""
+    stiffness = 10 ** (rng.uniform(1.5, 4.5) * np.linspace(0, 1, dimension))
+    bend = np.zeros(dimension)
+    bend[-1] = rng.uniform(0.5, 3) * stiffness[-1]
+    order = np.r_[1 : dimension - 1, 0, dimension - 1]  # The stiffest axis bends about the softest.
+    frame = stiffness[order, None] * _rotation(rng, dimension, "full")
+    return _smooth(draw_landscape(rng, dimension))._replace(frame=frame, bend=bend, power=1.0)
+
+
+def draw_glass(rng: np.random.Generator, dimension: int) -> Landscape:
+    """Periodic couplings between few variables each: many minima, with no bowl to lead the way."""
+    terms = 3 * dimension
+    coupled = rng.random((terms, dimension)).argsort(1) < rng.integers(2, 4)
+    return _smooth(draw_landscape(rng, dimension))._replace(
+        frame=np.eye(dimension),
+        ripple_frame=coupled * rng.normal(size=coupled.shape) * rng.uniform(1, 3),
+        ripple=np.array([dimension, 0, 0.0]),
+        chirp=np.zeros(terms),
+        bowl=1e-3,
+    )
+
+
+def draw_stepped(rng: np.random.Generator, dimension: int) -> Landscape:
+    """A member for `stepped_landscape`, whose optimum lies on whole steps. Most are smooth."""
+    shape, steps = draw_landscape(rng, dimension), units(dimension)
+    centre = np.where(steps > 1, np.round(shape.centre * steps) / steps, shape.centre)
+    if rng.random() < 0.75:
+        softening = np.linalg.norm(shape.frame, axis=1, keepdims=True) ** -0.6
+        shape = _smooth(shape)._replace(frame=softening * shape.frame, bend=0 * shape.bend)
+    return shape._replace(centre=centre)
+
+
 class Regression(NamedTuple):
     truth: Any
     inputs: Any  # (observations, units, dimension)
@@ -201,7 +239,8 @@ def regression(x: Array, data: Regression) -> Array:
         drive = _times(data.inputs, effect)
         soft = lax.rsqrt(1 + drive * drive)
         responses = drive * soft, soft * soft, _wave(drive / 3 + 0.25)
-        return sum(w * r for w, r in zip(data.mixture, responses, strict=True)).sum(-1)
+        mixed: Any = sum(w * r for w, r in zip(data.mixture, responses, strict=True))
+        return mixed.sum(-1)
 
     return ((predict(x) - predict(data.truth)) ** 2).sum()
 

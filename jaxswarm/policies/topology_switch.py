@@ -88,7 +88,12 @@ class TopologySwitch(LearnedPolicy):
             ],
         )
         swarm = swarm.accelerate(
-            neighbours.follow(swarm.best_x, leaders), search, INERTIA, ACCELERATION, ACCELERATION, MAX_SPEED
+            neighbours.follow(swarm.best_x, leaders),
+            search,
+            INERTIA,
+            ACCELERATION,
+            ACCELERATION,
+            MAX_SPEED,
         )
         memory = SwitchMemory(
             swarm,

@@ -3,7 +3,7 @@
 This is matrix adaptation (Beyer and Sendhoff, 2017) with the negative weights of CMA-ES (Hansen,
 2016), mirrored draws, and twice the usual rank-mu rate. It learns a factor of the covariance
 directly, so it needs matrix products alone. A generation is `batches` steps of the swarm, so its
-size can change as it goes.
+size can fall as it goes.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def init(search: Search, count: int) -> Cloud:
         path=jnp.zeros_like(box.least),
         draws=jnp.zeros((box.dimension, room), box.dtype),
         scores=search.best.worst((room,)),
-        batches=zero + 1,
+        batches=zero + most_batches(box.dimension),
         batch=zero,
         age=zero,
         generation=zero,
@@ -93,9 +93,17 @@ def restart(cloud: Cloud, search: Search, centre: Array, step: Array) -> Cloud:
     )
 
 
-def resize(cloud: Cloud, batches: Array) -> Cloud:
-    """Larger generations smooth over small minima; smaller ones converge sooner."""
-    return cloud.replace(batches=jnp.minimum(batches, most_batches(len(cloud.mean))))
+def hold(cloud: Cloud, held: Array) -> Cloud:
+    """Keeps the variables in this mask at the cloud's mean."""
+    return cloud.replace(shape=jnp.where(held, 0, cloud.shape))
+
+
+def thin(cloud: Cloud, batches: Array) -> Cloud:
+    """Large generations smooth over small minima, and small ones converge sooner.
+
+    An attempt never grows again: sizes that go up and down do worse than either size alone.
+    """
+    return cloud.replace(batches=jnp.minimum(cloud.batches, batches))
 
 
 def ask(cloud: Cloud, search: Search, count: int) -> Array:
@@ -126,7 +134,7 @@ def vitals(cloud: Cloud) -> Array:
         best=cloud.best.value,
         age=cloud.age,
         restarts=cloud.restarts,
-        own=(cloud.stalled / 10, (cloud.path**2).mean() - 1),
+        own=(cloud.stalled / 10, (cloud.path**2).mean() - 1, jnp.log2(cloud.batches) - 1),
         previous=cloud.previous,
     )
 

@@ -19,6 +19,12 @@ def when(condition: Array, change: Callable[[Tree], Tree], state: Tree) -> Tree:
     return lax.cond(condition, change, lambda state: state, state)
 
 
+def briefly_when(condition: Array, change: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """`when` for little work, as a loop that runs once: on a CPU, XLA makes that one kernel."""
+    once = lambda carry: (jnp.bool_(False), change(carry[1]))  # noqa: E731
+    return lax.while_loop(lambda carry: carry[0], once, (condition, state))[1]
+
+
 def product(left: Array, right: Array) -> Array:
     """A matrix product at full precision, which NVIDIA GPUs do not give unasked."""
     if left.size * right.shape[1] <= _SMALL_PRODUCT:
@@ -33,7 +39,7 @@ def vitals(
     best: Any,
     age: Any,
     restarts: Any,
-    own: tuple[Any, Any],
+    own: tuple[Any, Any, Any],
     previous: Any = (jnp.inf, 0),
 ) -> Array:
     """A move's report to the controller.
@@ -44,7 +50,7 @@ def vitals(
         best: The best value of its current attempt.
         age: Evaluations spent on that attempt.
         restarts: Attempts so far.
-        own: Two figures near 1 that are particular to the move.
+        own: Three figures near 1 that are particular to the move.
         previous: The `best` and `age` at which the attempt before ended.
     """
     figures = size, spread, best, age, restarts, *own, *previous

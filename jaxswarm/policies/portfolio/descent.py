@@ -226,6 +226,6 @@ def vitals(descent: Descent) -> Array:
         best=descent.score.value,
         age=descent.age,
         restarts=descent.restarts,
-        own=(descent.method, descent.score.value < descent.previous[0]),
+        own=(descent.method, descent.score.value < descent.previous[0], descent.informed),
         previous=descent.previous,
     )

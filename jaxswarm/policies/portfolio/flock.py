@@ -157,12 +157,12 @@ def elite_centre(flock: Flock, search: Search) -> Array:
 
 
 def vitals(flock: Flock, search: Search) -> Array:
-    members, box = flock.members, search.box
+    members, box, odds = flock.members, search.box, flock.crossover_odds
     return common.vitals(
         size=abs(box.relative(box.difference(members.best_x, members.best_x[:, :1]))).mean(),
         spread=common.value_range(members.best.value),
         best=members.best.value.min(),
         age=flock.steps * (flock.improved.size // SWARMS),
         restarts=flock.restarts,
-        own=(3 * flock.improved.mean(), 3 * flock.crossover_odds[0] - 1),
+        own=(3 * flock.improved.mean(), 3 * odds[0] - 1, 3 * odds[1] - 1),
     )

@@ -26,5 +26,5 @@ THREAD_OF = {
 MOVES = tuple(THREAD_OF)
 # PSO adds nothing measurable to the rest, and would add to the time that they take to compile.
 DEFAULT_MOVES = MOVES[3:]
-# How many steps of the swarm make one generation of a cloud.
+# The most steps of the swarm that make one generation of a cloud.
 BATCHES_OF = {"medium cloud": 3, "large cloud": 8, "medium local cloud": 3}

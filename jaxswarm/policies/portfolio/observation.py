@@ -11,7 +11,7 @@ from jax import Array
 from jaxswarm.core.policy import Search
 from jaxswarm.policies.portfolio.moves import MOVES, THREADS
 
-N_OBSERVED = 17 + 5 * len(MOVES) + 12 * len(THREADS)
+N_OBSERVED = 17 + 5 * len(MOVES) + 13 * len(THREADS)
 
 
 class Record(struct.PyTreeNode):
@@ -27,14 +27,14 @@ class Record(struct.PyTreeNode):
     barren: Array  # evaluations since it improved the best,
     gain: Array  # and the improvement in its last turn.
     pace: Array  # The largest recent improvement by any move.
-    vitals: Array  # (threads, 9), as each thread last reported.
+    vitals: Array  # (threads, 10), as each thread last reported.
 
     @classmethod
     def blank(cls, search: Search) -> Record:
         dtype, zero = search.box.dtype, jnp.int32(0)
         nought, counts = jnp.zeros((), dtype), jnp.zeros(len(MOVES), jnp.int32)
         vitals = jnp.tile(
-            jnp.asarray([1, 0, jnp.inf, 0, 0, 0, 0, jnp.inf, 0], dtype), (len(THREADS), 1)
+            jnp.asarray([1, 0, jnp.inf, 0, 0, 0, 0, 0, jnp.inf, 0], dtype), (len(THREADS), 1)
         )
         gain = jnp.zeros(len(MOVES), dtype)
         unset = nought + jnp.inf

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 MOST_PARTICLES = 1024  # A large cloud ranks eight swarms by comparing every pair.
 CONTROLLERS = ("learned", "schedule", "random")
 _ACTOR = Perceptron((64, 64), len(MOVES))
+# Logits before training. At even odds a cloud is soon small, and large ones would go untried.
+_PRIOR = {"large cloud": 1.0, "medium cloud": 1.3, "small cloud": -0.3, "small local cloud": -0.5}
 # A turn lasts a share of the evaluations so far, up to a share of the budget.
 _SHARE_OF_SPENT, _SHARE_OF_BUDGET = 3, 24
 SCHEDULE = (
@@ -59,12 +61,15 @@ class Portfolio(LearnedPolicy):
     uses_gradient: ClassVar[bool] = True
     # One turn is a small part of the outcome, so advantages lean on the critic.
     ppo_defaults: ClassVar[dict[str, Any]] = {
-        "gae_lambda": 0.5,
+        "gae_lambda": 0.6,
         "compare_rollouts": False,
         "haste": 0.15,
+        "late_reward": True,
         "learning_rate": 1.5e-3,
+        "final_rate": 0.05,
         "kl_target": 0.02,
-        "entropy_weight": 0.01,
+        "entropy_weight": 0.04,
+        "fading_entropy": True,
         "epochs": 5,
         "minibatch": 512,
         "critic": (128, 128),
@@ -142,10 +147,13 @@ class Portfolio(LearnedPolicy):
         barred = np.where([name in self.moves for name in MOVES], 0, -1e9).astype(np.float32)
         if self.controller == "random":
             return jnp.broadcast_to(barred, (*observation.shape[:-1], len(MOVES)))
-        return barred + _ACTOR.apply({"params": self.params}, observation)
+        logits: Any = _ACTOR.apply({"params": self.params}, observation)
+        return logits + barred
 
     def initial_params(self, seed: int) -> Any:
-        return initial_weights(_ACTOR, N_OBSERVED, seed)
+        weights = initial_weights(_ACTOR, N_OBSERVED, seed)
+        prior = np.array([_PRIOR.get(name, 0) for name in MOVES], np.float32)
+        return weights | {"Dense_2": weights["Dense_2"] | {"bias": prior}}
 
     def distribution(self, observation: Array) -> distrax.Distribution:
         import distrax

@@ -143,5 +143,5 @@ def vitals(probes: Probes) -> Array:
         best=probes.anchor.value,
         age=probes.swept,
         restarts=0,
-        own=(2 * probes.separability, probes.leaps),
+        own=(2 * probes.separability, probes.leaps, 3 * probes.reach_odds[_FAR] - 1),
     )

@@ -14,7 +14,8 @@ from jaxswarm.core.policy import Feedback, Proposal, Search, static
 from jaxswarm.core.score import select, take
 from jaxswarm.policies.neighbours import TOPOLOGIES
 from jaxswarm.policies.portfolio import cloud, common, descent, flock, probes
-from jaxswarm.policies.portfolio.common import when
+from jaxswarm.policies.portfolio.cloud import Cloud
+from jaxswarm.policies.portfolio.common import briefly_when, when
 from jaxswarm.policies.portfolio.moves import (
     BATCHES_OF,
     CLOUD,
@@ -44,8 +45,8 @@ class Threads(struct.PyTreeNode):
     """The two clouds share their compiled code: one is in use while the other is parked."""
 
     flock: flock.Flock
-    cloud: cloud.Cloud
-    parked: cloud.Cloud
+    cloud: Cloud
+    parked: Cloud
     local: Array  # Whether the one in use is the local cloud.
     probes: probes.Probes
     descent: descent.Descent
@@ -89,7 +90,7 @@ class Threads(struct.PyTreeNode):
     def tell(self, move: Array, feedback: Feedback, search: Search) -> Threads:
         thread = thread_of(move)
         led = (thread == DESCENT) & (feedback.score.value == search.best.value).any()
-        news = {"feedback": feedback, "search": search}
+        news: dict[str, Any] = {"feedback": feedback, "search": search}
         tell_flock = functools.partial(
             flock.tell, differential=move == MOVES.index("differential"), **news
         )
@@ -97,7 +98,9 @@ class Threads(struct.PyTreeNode):
             flock=when(thread == FLOCK, tell_flock, self.flock),
             cloud=when(_is_cloud(thread), functools.partial(cloud.tell, **news), self.cloud),
             probes=when(thread == PROBES, functools.partial(probes.tell, **news), self.probes),
-            descent=when(thread == DESCENT, functools.partial(descent.tell, **news), self.descent),
+            descent=briefly_when(
+                thread == DESCENT, functools.partial(descent.tell, **news), self.descent
+            ),
             descended_to=jnp.where(led, search.best.value, self.descended_to),
         )
 
@@ -129,6 +132,7 @@ class Threads(struct.PyTreeNode):
         active, parked = select(local != self.local, pair[::-1], pair)
         restart_cloud = functools.partial(self._restart_cloud, local=local, search=search)
         active = when(_is_cloud(thread) & active.finished, restart_cloud, active)
+        batches = _of_move([BATCHES_OF.get(name, 1) for name in MOVES], move)
         # A descent leaves its own path for a better point that another move has found.
         overtaken = (move == MOVES.index("descent")) & (search.best.value != self.descended_to)
         return self.replace(
@@ -137,7 +141,7 @@ class Threads(struct.PyTreeNode):
                 functools.partial(flock.restart, search=search),
                 self.flock,
             ),
-            cloud=cloud.resize(active, _of_move([BATCHES_OF.get(name, 1) for name in MOVES], move)),
+            cloud=cloud.thin(active, jnp.where(_is_cloud(thread), batches, active.batches)),
             parked=parked,
             local=local,
             probes=select(
@@ -153,13 +157,30 @@ class Threads(struct.PyTreeNode):
             descended_to=jnp.where(overtaken, search.best.value, self.descended_to),
         )
 
-    def _restart_cloud(self, old: cloud.Cloud, local: Array, search: Search) -> cloud.Cloud:
+    def _restart_cloud(self, old: Cloud, local: Array, search: Search) -> Cloud:
         """Small about the best point; or wide, first about the flock's elite and then anywhere."""
         centre = jnp.where(
             old.restarts == 0, flock.elite_centre(self.flock, search), search.sample("centre", 1)
         )
         step = jnp.where(local, common.log_uniform(search, "radius", 0.003, 0.06), 0.2)
-        return cloud.restart(old, search, jnp.where(local, search.best_x, centre), step)
+        if search.box.integral is None:
+            return cloud.restart(old, search, jnp.where(local, search.best_x, centre), step)
+        near, held = _next_integers(search)
+        fresh = cloud.restart(old, search, jnp.where(local, near, centre), step)
+        return cloud.hold(fresh, local & held)
+
+
+def _next_integers(search: Search) -> tuple[Array, Array]:
+    """The best point with an integer changed by one, and which variables to hold there.
+
+    Such a change is seldom a gain until the continuous variables have followed it.
+    """
+    box, integral = search.box, search.box.integral
+    assert integral is not None
+    draws = jnp.where(integral, search.stream.uniform("neighbour", integral.shape) - 0.5, 0)
+    held = integral & ~integral.all() & (search.stream.uniform("hold", ()) < 0.75)
+    change = jnp.where(held & (abs(draws) == abs(draws).max()), jnp.sign(draws), 0)
+    return box.snap(box.confine(search.best_x + change)), held
 
 
 def _restart_descent(
