@@ -77,6 +77,10 @@ class LearnedPolicy(Policy):
         """A bound on the records that one search emits."""
         raise NotImplementedError
 
+    def exploring(self, on: bool) -> Self:
+        """This policy as training runs it, or as training returns it."""
+        return self
+
     def standardise(self, observation: Array) -> Array:
         """The observation as networks should see it."""
         return observation

@@ -27,10 +27,10 @@ class Kind(NamedTuple):
 
 
 KINDS = (
-    Kind("landscape", 40, 1.2),
-    Kind("landscape", 20, 2),
-    Kind("glass", 24, 0.6, gradient=True),
-    Kind("landscape", 14, 0.6, gradient=True),
+    Kind("landscape", 40, 0.5),
+    Kind("landscape", 20, 1.5),
+    Kind("glass", 24, 0.3, gradient=True),
+    Kind("landscape", 14, 0.4, gradient=True),
     Kind("landscape", 9, 8),
     Kind("landscape", 5, 4),
     Kind("landscape", 2, 3),

@@ -40,7 +40,7 @@ def _topology_problems(rng: np.random.Generator) -> list[Task]:
 
 
 RECIPES: dict[str, dict[str, Any]] = {
-    "portfolio": {"policy": Portfolio(), "iterations": 600, "problems": 96, "rollouts": 3},
+    "portfolio": {"policy": Portfolio(), "iterations": 460, "problems": 96, "rollouts": 3},
     "smartswarm": smartswarm_recipes.SHIPPED,
     "topology": {
         "policy": TopologySwitch(),

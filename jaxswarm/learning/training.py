@@ -126,7 +126,7 @@ def train(
     weights_seed = int(np.random.default_rng(words).integers(2**31))
     if policy.params is None:
         policy = policy.replace(params=policy.initial_params(weights_seed))
-    run = _Run(policy, None, [], 0)
+    run = _Run(policy.exploring(True), None, [], 0)
     if saved is not None:
         refuse_differences(checkpoint, saved["identity"], identity)  # type: ignore[arg-type]
         run = _Run.restore(saved, ppo, checkpoint)
@@ -149,7 +149,7 @@ def train(
                 _write_log(log, rows)
             bar.set_postfix(best=figures["best"], entropy=figures["entropy"], refresh=False)
             bar.update(1)
-    return Training(run.policy, run.log)
+    return Training(run.policy.exploring(False), run.log)
 
 
 @dataclasses.dataclass(frozen=True)

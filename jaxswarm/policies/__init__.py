@@ -16,4 +16,4 @@ TRAINED: dict[Any, type] = {
     "topology": TopologySwitch,
     "smartswarm": SmartSwarm,
 }
-DEFAULT = "topology"
+DEFAULT = "portfolio"

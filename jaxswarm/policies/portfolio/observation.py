@@ -107,11 +107,16 @@ def observe(record: Record, move: Array, search: Search) -> Array:
             jnp.log1p(jnp.minimum(counts, 1e4)) / 2 - 0.5,
             jnp.minimum(jnp.concatenate(own), 3),
             jnp.arange(len(MOVES)) == move,
-            jnp.stack(
-                [4 * search.progress - 2, search.progress > 0.85, record.violation > 0, move < 0]
-            ),
             jnp.asarray(facts),
+            jnp.stack(
+                [record.violation > 0, move < 0, search.progress > 0.85, 4 * search.progress - 2]
+            ),
         ],
         dtype=jnp.float32,
     )
     return jnp.nan_to_num(observation)  # Differences of huge values overflow.
+
+
+def progress_in(observation: Array) -> Array:
+    """The share of the budget that was spent."""
+    return (observation[..., -1] + 2) / 4

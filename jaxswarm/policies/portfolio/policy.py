@@ -13,10 +13,11 @@ from jax import Array
 
 from jaxswarm.core.learned import LearnedPolicy, Perceptron, initial_weights
 from jaxswarm.core.policy import Decision, Feedback, Proposal, Search, static
+from jaxswarm.core.score import take
 from jaxswarm.policies.portfolio import flock
 from jaxswarm.policies.portfolio.common import when
 from jaxswarm.policies.portfolio.moves import DEFAULT_MOVES, MOVES
-from jaxswarm.policies.portfolio.observation import N_OBSERVED, Record, observe
+from jaxswarm.policies.portfolio.observation import N_OBSERVED, Record, observe, progress_in
 from jaxswarm.policies.portfolio.threads import Threads, thread_of
 
 if TYPE_CHECKING:
@@ -25,13 +26,17 @@ if TYPE_CHECKING:
 MOST_PARTICLES = 1024  # A large cloud ranks eight swarms by comparing every pair.
 CONTROLLERS = ("learned", "schedule", "random")
 _ACTOR = Perceptron((64, 64), len(MOVES))
-# Logits before training. At even odds a cloud is soon small, and large ones would go untried.
-_PRIOR = {"large cloud": 1.0, "medium cloud": 1.3, "small cloud": -0.3, "small local cloud": -0.5}
+# The learned controller adds its logits to a lean toward the schedule. A cloud pays only if it is
+# kept to for many turns, which training from even odds does not discover.
+_LEAN = 3.5
+# Outside training it leans further and draws more sharply: it departs only where it is sure.
+_FURTHER_LEAN, _SHARPNESS = 2.5, 3.0
 # A turn lasts a share of the evaluations so far, up to a share of the budget.
 _SHARE_OF_SPENT, _SHARE_OF_BUDGET = 3, 24
+# The best that `benchmarks/moves.py schedule` finds.
 SCHEDULE = (
-    *["descent"] * 3, *["probes"] * 2, *["small cloud"] * 4, *["medium cloud"] * 8, "multistart",
-    "probes", "descent",
+    "differential", "medium cloud", "multistart", "medium cloud", "medium cloud", "small cloud",
+    "descent", "small cloud", "small cloud", "probes", "multistart", "descent",
 )  # fmt: skip
 
 
@@ -51,12 +56,15 @@ class Portfolio(LearnedPolicy):
     Attributes:
         moves: Which moves it may pick. One name runs that move alone.
         controller: "learned", or one of its baselines: "schedule" or "random".
-        schedule: For "schedule", the move for each equal part of the budget.
+        schedule: The move for each equal part of the budget. The weights are trained to depart
+            from the default one.
+        explores: Whether it draws its moves as loosely as it does in training.
     """
 
     moves: tuple[str, ...] = static(DEFAULT_MOVES)
     controller: str = static("learned")
     schedule: tuple[str, ...] = static(SCHEDULE)
+    explores: bool = static(False)
 
     uses_gradient: ClassVar[bool] = True
     # One turn is a small part of the outcome, so advantages lean on the critic.
@@ -65,10 +73,10 @@ class Portfolio(LearnedPolicy):
         "compare_rollouts": False,
         "haste": 0.15,
         "late_reward": True,
-        "learning_rate": 1.5e-3,
+        "learning_rate": 1e-3,
         "final_rate": 0.05,
         "kl_target": 0.02,
-        "entropy_weight": 0.04,
+        "entropy_weight": 0.01,
         "fading_entropy": True,
         "epochs": 5,
         "minibatch": 512,
@@ -81,8 +89,9 @@ class Portfolio(LearnedPolicy):
         moves, schedule = tuple(self.moves), tuple(self.schedule)
         if not moves or not set(moves) <= set(MOVES):
             raise ValueError(f"moves must be a tuple of some of {MOVES}, not {self.moves!r}")
-        if self.controller == "schedule" and not (schedule and set(schedule) <= set(moves)):
-            raise ValueError(f"schedule must name some of the moves {moves}, not {self.schedule!r}")
+        usable = moves if self.controller == "schedule" else MOVES
+        if not schedule or not set(schedule) <= set(usable):
+            raise ValueError(f"schedule must name some of {usable}, not {self.schedule!r}")
         policy = super().prepare(dimension, max_evals)
         if policy.size > MOST_PARTICLES:
             raise ValueError(
@@ -139,21 +148,29 @@ class Portfolio(LearnedPolicy):
     def pick(self, observation: Array, search: Search) -> Array:
         """The index in `choices` of the move that has the next turn."""
         if self.controller == "schedule":
-            plan = jnp.asarray([MOVES.index(name) for name in self.schedule], jnp.int32)
-            return plan[(search.progress * len(plan)).astype(jnp.int32)]
+            return self._scheduled(observation)
         return search.stream.categorical("move", self._logits(observation))
+
+    def _scheduled(self, observation: Array) -> Array:
+        plan = jnp.asarray([MOVES.index(name) for name in self.schedule], jnp.int32)
+        part = (progress_in(observation) * len(plan)).astype(jnp.int32)
+        return take(plan, jnp.minimum(part, len(plan) - 1))
 
     def _logits(self, observation: Array) -> Array:
         barred = np.where([name in self.moves for name in MOVES], 0, -1e9).astype(np.float32)
         if self.controller == "random":
             return jnp.broadcast_to(barred, (*observation.shape[:-1], len(MOVES)))
         logits: Any = _ACTOR.apply({"params": self.params}, observation)
-        return logits + barred
+        scheduled = self._scheduled(observation)[..., None] == np.arange(len(MOVES))
+        if self.explores:
+            return logits + barred + np.float32(_LEAN) * scheduled
+        return _SHARPNESS * (logits + np.float32(_LEAN + _FURTHER_LEAN) * scheduled) + barred
+
+    def exploring(self, on: bool) -> Self:
+        return self.replace(explores=on)
 
     def initial_params(self, seed: int) -> Any:
-        weights = initial_weights(_ACTOR, N_OBSERVED, seed)
-        prior = np.array([_PRIOR.get(name, 0) for name in MOVES], np.float32)
-        return weights | {"Dense_2": weights["Dense_2"] | {"bias": prior}}
+        return initial_weights(_ACTOR, N_OBSERVED, seed)
 
     def distribution(self, observation: Array) -> distrax.Distribution:
         import distrax
