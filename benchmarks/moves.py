@@ -18,16 +18,19 @@ from jaxswarm.policies.portfolio.moves import DEFAULT_MOVES, MOVES
 FLOOR = 100.0
 
 
-def unseen(seed, dimension, count):
-    kind = Kind("landscape", dimension, 1)
+def unseen(seed, dimension, count, form="landscape"):
+    kind = Kind(form, dimension, 1)
     return draw_task(np.random.default_rng(seed), kind, count, 1000 * dimension, FLOOR)
 
 
-def compare(optimizers, seed, dimension, count, budget):
-    task = unseen(seed, dimension, count)
+def compare(optimizers, seed, dimension, count, budget, form="landscape"):
+    task = unseen(seed, dimension, count, form)
+    rules = {name: task.options.get(name) for name in ("constraints", "integrality")}
     members = [jax.tree.map(lambda leaf, i=i: leaf[i], task.args[0]) for i in range(count)]
     problems = [
-        Problem("generated", task.fun, task.bounds, (member, task.args[1]), FLOOR, instance=i)
+        Problem(
+            "generated", task.fun, task.bounds, (member, task.args[1]), FLOOR, instance=i, **rules
+        )
         for i, member in enumerate(members)
     ]
     plan = {"evals_per_dimension": budget, "tolerance": TOLERANCE, "gradient": False}
@@ -65,6 +68,14 @@ def controllers(options):
             yield row
 
 
+def integers(options):
+    """With integers and constraints in 4-D: the default's lead over its network alone"""
+    trained = jaxswarm.load_policy(options.policy)
+    policies = {"default": trained, "network": trained.replace(integer_schedule=())}
+    results = compare(policies, 4, 4, options.problems, 3000, "mixed")
+    yield {"lead": f"{results.difference('default', 'network', 'score'):+.3f}"}
+
+
 class Planned(jaxswarm.Portfolio):
     """A schedule as numbers, so that trying another compiles nothing."""
 
@@ -93,7 +104,7 @@ def schedule(options):
         yield {"pass": sweep, "score": score(best), "schedule": ", ".join(best)}
 
 
-PARTS = {part.__name__: part for part in (alone, controllers, schedule)}
+PARTS = {part.__name__: part for part in (alone, controllers, integers, schedule)}
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)

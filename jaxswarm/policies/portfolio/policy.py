@@ -38,6 +38,9 @@ SCHEDULE = (
     "differential", "medium cloud", "multistart", "medium cloud", "medium cloud", "small cloud",
     "descent", "small cloud", "small cloud", "probes", "multistart", "descent",
 )  # fmt: skip
+# With both integers and constraints, and this many evaluations a variable, this beats the network.
+INTEGER_SCHEDULE = (*["differential"] * 5, *["small local cloud"] * 7)
+_INTEGER_BUDGET = 1500
 
 
 class PortfolioMemory(struct.PyTreeNode):
@@ -58,12 +61,15 @@ class Portfolio(LearnedPolicy):
         controller: "learned", or one of its baselines: "schedule" or "random".
         schedule: The move for each equal part of the budget. The weights are trained to depart
             from the default one.
+        integer_schedule: Stands in for the network on long searches with both integers and
+            constraints, if it is not empty and all its moves are allowed.
         explores: Whether it draws its moves as loosely as it does in training.
     """
 
     moves: tuple[str, ...] = static(DEFAULT_MOVES)
     controller: str = static("learned")
     schedule: tuple[str, ...] = static(SCHEDULE)
+    integer_schedule: tuple[str, ...] = static(INTEGER_SCHEDULE)
     explores: bool = static(False)
 
     uses_gradient: ClassVar[bool] = True
@@ -98,7 +104,9 @@ class Portfolio(LearnedPolicy):
                 f"Portfolio takes n_particles up to {MOST_PARTICLES}, not {policy.size}; "
                 "use PSO for larger swarms"
             )
-        return policy.replace(moves=moves, schedule=schedule)
+        return policy.replace(
+            moves=moves, schedule=schedule, integer_schedule=tuple(self.integer_schedule)
+        )
 
     def default_particles(self, dimension: int, max_evals: int) -> int:
         # Large budgets afford larger clouds, which pass over more local minima.
@@ -148,20 +156,21 @@ class Portfolio(LearnedPolicy):
     def pick(self, observation: Array, search: Search) -> Array:
         """The index in `choices` of the move that has the next turn."""
         if self.controller == "schedule":
-            return self._scheduled(observation)
-        return search.stream.categorical("move", self._logits(observation))
-
-    def _scheduled(self, observation: Array) -> Array:
-        plan = jnp.asarray([MOVES.index(name) for name in self.schedule], jnp.int32)
-        part = (progress_in(observation) * len(plan)).astype(jnp.int32)
-        return take(plan, jnp.minimum(part, len(plan) - 1))
+            return _scheduled(self.schedule, observation)
+        drawn = search.stream.categorical("move", self._logits(observation))
+        mixed = search.box.integral is not None and search.best.violation is not None
+        plan = self.integer_schedule if self.controller == "learned" and not self.explores else ()
+        if not (mixed and plan and set(plan) <= set(self.moves)):
+            return drawn
+        long = search.max_evals // search.box.dimension >= _INTEGER_BUDGET
+        return jnp.where(long, _scheduled(plan, observation), drawn)
 
     def _logits(self, observation: Array) -> Array:
         barred = np.where([name in self.moves for name in MOVES], 0, -1e9).astype(np.float32)
         if self.controller == "random":
             return jnp.broadcast_to(barred, (*observation.shape[:-1], len(MOVES)))
         logits: Any = _ACTOR.apply({"params": self.params}, observation)
-        scheduled = self._scheduled(observation)[..., None] == np.arange(len(MOVES))
+        scheduled = _scheduled(self.schedule, observation)[..., None] == np.arange(len(MOVES))
         if self.explores:
             return logits + barred + np.float32(_LEAN) * scheduled
         return _SHARPNESS * (logits + np.float32(_LEAN + _FURTHER_LEAN) * scheduled) + barred
@@ -188,3 +197,9 @@ class Portfolio(LearnedPolicy):
 
     def choice(self, memory: PortfolioMemory) -> Array:
         return memory.move
+
+
+def _scheduled(schedule: tuple[str, ...], observation: Array) -> Array:
+    plan = jnp.asarray([MOVES.index(name) for name in schedule], jnp.int32)
+    part = (progress_in(observation) * len(plan)).astype(jnp.int32)
+    return take(plan, jnp.minimum(part, len(plan) - 1))
