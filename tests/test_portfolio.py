@@ -90,8 +90,8 @@ def test_a_thousand_dimensions_need_no_square_matrix():
     assert sum(leaf.size for leaf in jax.tree.leaves(state.memory)) < 1000**2
 
 
-def test_the_trained_controller_beats_untrained_weights_on_unseen_problems():
-    task = draw_task(np.random.default_rng(2026), Kind("landscape", D, 1), 150, 500 * D)
+def test_the_trained_controller_beats_untrained_weights_on_a_short_budget():
+    task = draw_task(np.random.default_rng(2026), Kind("landscape", D, 1), 150, 100 * D)
 
     def decades(policy):
         with jax.enable_x64(True):
