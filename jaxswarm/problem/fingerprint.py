@@ -41,6 +41,15 @@ def fingerprint(jaxpr: Any) -> Hashable:
     return (*parts, tuple(map(atom, jaxpr.outvars)))
 
 
+def has_derivative_rules(jaxpr: Any) -> bool:
+    """Whether its gradient depends on more than its key."""
+    return any(
+        not _DERIVATIVE_RULES.isdisjoint(equation.params)
+        or any(map(has_derivative_rules, core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
 def _key(value: Any) -> Hashable:
     if isinstance(value, core.ClosedJaxpr):
         return fingerprint(value.jaxpr), _key(value.consts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from jax import Array, lax
 from jaxswarm.problem.arguments import Arguments
 from jaxswarm.problem.constraints import Constraint, parts_of, real_values
 from jaxswarm.problem.detach import detach
-from jaxswarm.problem.fingerprint import fingerprint
+from jaxswarm.problem.fingerprint import fingerprint, has_derivative_rules
 from jaxswarm.problem.layout import Layout, is_traced, join
 
 _SIGNS_OF_TRACING = ("Tracer", "JAX arrays are immutable", "non-tuple sequence")
@@ -122,14 +123,6 @@ def trace_objective(
             features = functions.shaped_features(features, jnp).astype(dtype)
         return Evaluation(value, violation, features)
 
-    def with_gradient(flat: Array, *rest: Any) -> tuple[Evaluation, Array]:
-        def value_first(flat: Array) -> tuple[Array, Evaluation]:
-            evaluation = plain(constants, flat, *rest)
-            return evaluation.value, evaluation
-
-        slope, evaluation = jax.grad(value_first, has_aux=True)(flat)
-        return evaluation, slope
-
     row = {
         i: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype) for i, rows in arguments.rows.items()
     }
@@ -138,13 +131,33 @@ def trace_objective(
     differentiated, more_constants = None, None
     if gradient:
         try:
-            differentiated, more_constants = _trace(with_gradient, inputs)
+            # A custom rule may close over data that the program's key cannot see.
+            fresh = has_derivative_rules(plain.jaxpr) or is_traced(constants)
+            differentiate = _differentiate.__wrapped__ if fresh else _differentiate
+            differentiated, own_constants = differentiate(plain, len(constants))
+            more_constants = [*own_constants, *constants]
         except (TypeError, ValueError, NotImplementedError) as error:
             if gradient is True:
                 raise TypeError(
                     f"gradient=True, but JAX cannot differentiate fun; pass 'auto'. {error}"
                 ) from error
     return TracedObjective(plain, differentiated, constants, more_constants, arguments.data)
+
+
+@functools.lru_cache(maxsize=64)
+def _differentiate(plain: Program, n_constants: int) -> tuple[Program, list[Any]]:
+    """The program with its gradient. Tracing that costs more than all else in a small call."""
+
+    def value_first(*leaves: Array) -> tuple[Array, Evaluation]:
+        evaluation = plain([], *leaves)
+        return evaluation.value, evaluation
+
+    def with_gradient(*leaves: Array) -> tuple[Evaluation, Array]:
+        return jax.grad(value_first, n_constants, has_aux=True)(*leaves)[::-1]
+
+    avals = (var.aval for var in plain.jaxpr.invars)
+    like = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals)
+    return _trace(with_gradient, tuple(like))
 
 
 def _trace(function: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[Program, list[Any]]:
