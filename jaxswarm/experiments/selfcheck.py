@@ -41,7 +41,7 @@ def streams_agree(device: Any, reference: Any) -> bool:
         stream = Stream.from_words(*words).fold(1, 2)
         return stream.bits("words", (64, 64)), stream.normal("normal", (64, 64))
 
-    seed = np.uint32([0xDEADBEEF, 7])
+    seed = np.array([0xDEADBEEF, 7], np.uint32)
     ours, theirs = (jax.device_get(draw(jax.device_put(seed, d))) for d in (device, reference))
     return np.array_equal(ours[0], theirs[0]) and np.allclose(ours[1], theirs[1], atol=_CLOSE)
 

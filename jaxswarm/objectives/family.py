@@ -183,7 +183,7 @@ def stepped_fence(x: Array, shape: Landscape) -> Array:
 
 def units(dimension: int) -> np.ndarray:
     """How many steps of each variable of a stepped landscape make one half width."""
-    return np.resize(np.float32([30, 1, 6, 1]), dimension)
+    return np.resize(np.array([30, 1, 6, 1], np.float32), dimension)
 
 
 def _smooth(shape: Landscape) -> Landscape:
