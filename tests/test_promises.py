@@ -268,7 +268,9 @@ def test_8_new_numbers_are_fresh_and_compile_nothing(policy, compilations):
     np.testing.assert_allclose(moved.x, np.tile(-CENTRE, (5, 1)), atol=0.01)
     assert (search_rows(policy, [Terrain()], BOX + 10).x >= 5).all()
     changed = jax.tree.map(lambda leaf: leaf * -0.5 if np.ndim(leaf) else leaf / 2, policy)
-    assert (search_rows(changed, [Terrain()] * RUNS, max_evals=500).x != before.x).any()
+    after = search_rows(changed, [Terrain()] * RUNS, max_evals=500)
+    # A descent ends on the very same point, but by another number of steps.
+    assert (after.x != before.x).any() or (after.nit != before.nit).any()
     assert compilations == []
 
 
