@@ -50,7 +50,7 @@ MARKS = {None: "", "worse": "+", "tie": "=", "better": "-"}
 
 def train(dimension, options):
     task = plain_rastrigin(dimension, problems=4)
-    settings = {"ppo": RECIPES["topology"]["ppo"], "iterations": 120, "rollouts": 64}
+    settings = {"ppo": RECIPES["topology"]["ppo"], "iterations": 12 * dimension, "rollouts": 64}
     if options.paper_ppo:  # 100 searches make the paper's 20,000 decisions an iteration.
         task = dataclasses.replace(task, tolerance=1e-20)
         settings = {"ppo": PAPER_PPO, "iterations": 500, "rollouts": 25}

@@ -66,5 +66,8 @@ def shares(ax: "Axes", x: np.ndarray, chosen: np.ndarray, names: Sequence[str]) 
     heights = [np.mean(chosen == index, axis=0) for index in range(len(names))]
     # An entry describes the stretch of evaluations that ends at it.
     padded = np.pad(heights, ((0, 0), (1, 0)), mode="edge")
-    ax.stackplot(np.pad(x, (1, 0)), padded, labels=[literal(name) for name in names], step="pre")
+    # matplotlib's cycle has ten colours, so hatching tells later choices from the first.
+    hatches = ["//" * (index // 10) for index in range(len(names))]
+    labels = [literal(name) for name in names]
+    ax.stackplot(np.pad(x, (1, 0)), padded, labels=labels, hatch=hatches, step="pre")
     ax.set(xlabel="evaluations", ylabel="share of runs", xlim=(0, x[-1]), ylim=(0, 1))
