@@ -70,10 +70,10 @@ class SweepResult:
         return np.concatenate([cell.values(metric) for cell in self.cells])
 
     def mean(self, optimizer: str, metric: str = "fun", confidence: float = 0.95) -> Interval:
-        """The mean over problems, equally weighted, with a bootstrap interval."""
+        """The mean over problems, equally weighted, with Student's t interval."""
         problems = grouped(self.select(optimizer).cells, "problem", "dimension").values()
         strata = [_independent([cell.values(metric) for cell in cells]) for cells in problems]
-        return statistics.bootstrap(strata, confidence)
+        return statistics.t_interval(strata, confidence)
 
     def difference(
         self, first: str, second: str, metric: str = "fun", confidence: float = 0.95
@@ -84,7 +84,7 @@ class SweepResult:
         strata = [_independent(differences) for differences in pairs if differences]
         if not strata:
             raise ValueError(f"{first!r} and {second!r} have no problem in common")
-        return statistics.bootstrap(strata, confidence)
+        return statistics.t_interval(strata, confidence)
 
     def summary(self, metric: str = "fun", reference: str | None = None) -> list[dict[str, Any]]:
         """A row for each problem, dimension and optimiser, with instances pooled.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 TARGETS = 10.0 ** (np.arange(-40, 11) / 5)
-_RESAMPLES = 4_000
+MOST_EXACT_PAIRS = 500  # The cost of an exact p-value grows as the cube of the pairs.
 
 
 class Interval(NamedTuple):
@@ -26,25 +26,33 @@ def target_share(error: np.ndarray) -> np.ndarray:
     return 1 - np.searchsorted(TARGETS, error) / len(TARGETS)
 
 
-def bootstrap(strata: Sequence[np.ndarray], confidence: float = 0.95) -> Interval:
-    """The mean of the strata's means, with a percentile interval from resampling within each.
+def t_interval(strata: Sequence[np.ndarray], confidence: float = 0.95) -> Interval:
+    """The mean of the strata's means, with Student's t interval.
 
-    Drawing n - 1 of a stratum's n values keeps the variance unbiased however small n is (McCarthy
-    and Snowden, 1985). The interval is NaN if a stratum has one value, or any is not finite.
+    For k strata of n values and sample variance s^2 each, let v = s^2 / n. The half-width is
+    t sqrt(sum v) / k, where t has (sum v)^2 / sum(v^2 / (n - 1)) degrees of freedom (Satterthwaite,
+    1946; Welch, 1947). The interval is NaN if a stratum has one value, or any is not finite.
     """
+    from scipy import stats
+
     if not 0 < confidence < 1:
         raise ValueError(f"confidence must lie between 0 and 1, not {confidence}")
+    strata = [np.asarray(values, float) for values in strata]
+    sizes = np.array([len(values) for values in strata])
     with np.errstate(invalid="ignore"):
-        mean = float(np.mean([np.mean(values) for values in strata]))
-    if not np.isfinite(mean) or min(map(len, strata)) < 2:
+        mean = float(np.mean([values.mean() for values in strata]))
+    if not np.isfinite(mean) or sizes.min() < 2:
         return Interval(mean, np.nan, np.nan)
-    rng = np.random.default_rng(0)
-    means = np.zeros(_RESAMPLES)
-    for values in strata:
-        for part in np.array_split(means, 1 + len(values) // 1_000):  # bounds the memory
-            part += rng.choice(values, (len(part), len(values) - 1)).mean(axis=1) / len(strata)
-    low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
-    return Interval(mean, float(low), float(high))
+    spread = max(np.ptp(values) for values in strata)
+    if spread == 0:
+        return Interval(mean, mean, mean)
+    # In units of the spread, as the squares of errors such as 1e-200 would underflow.
+    variances = np.array([np.var((values - values[0]) / spread, ddof=1) for values in strata])
+    variances /= sizes
+    freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
+    standard_error = spread * np.sqrt(variances.sum()) / len(strata)
+    half_width = float(stats.t.ppf((1 + confidence) / 2, freedom) * standard_error)
+    return Interval(mean, mean - half_width, mean + half_width)
 
 
 def paired_differences(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -53,14 +61,36 @@ def paired_differences(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def signed_rank_test(differences: np.ndarray) -> tuple[float, int]:
-    """Wilcoxon's two-sided p-value, and the sign of the differences that rank higher."""
+    """Wilcoxon's (1945) two-sided p-value, and the sign of the differences that rank higher.
+
+    Zeros are dropped, and equal sizes share their mean rank. With W the smaller of the two signs'
+    sums of ranks, p = 2 P(S <= W), where the sum S takes each rank r with chance 1/2. Past
+    `MOST_EXACT_PAIRS`, S is taken as normal, with mean sum(r) / 2 and variance sum(r^2) / 4.
+    """
     from scipy import stats
 
     differences = differences[differences != 0]
     if not len(differences):
         return 1.0, 0
-    signed_ranks = np.sign(differences) * stats.rankdata(np.abs(differences))
-    return float(stats.wilcoxon(signed_ranks).pvalue), int(np.sign(signed_ranks.sum()))
+    # Mean ranks may be halves. As coprime whole numbers, their sums lie on a grid of step 1.
+    ranks = (2 * stats.rankdata(np.abs(differences))).astype(np.int64)
+    ranks //= np.gcd.reduce(ranks)
+    positive, negative = int(ranks[differences > 0].sum()), int(ranks[differences < 0].sum())
+    smaller = min(positive, negative)
+    if len(ranks) <= MOST_EXACT_PAIRS:
+        tail = _chance_of_sum_at_most(smaller, ranks)
+    else:
+        tail = stats.norm.cdf(smaller + 0.5, ranks.sum() / 2, np.linalg.norm(ranks) / 2)
+    return min(2 * float(tail), 1.0), int(np.sign(positive - negative))
+
+
+def _chance_of_sum_at_most(limit: int, ranks: np.ndarray) -> float:
+    """The share of all subsets of the ranks whose sum is at most `limit`."""
+    subsets_by_sum = np.zeros(limit + 1)
+    subsets_by_sum[0] = 1
+    for rank in ranks[ranks <= limit]:
+        subsets_by_sum[rank:] = subsets_by_sum[rank:] + subsets_by_sum[:-rank]
+    return float(subsets_by_sum.sum() / 2.0 ** len(ranks))
 
 
 def holm(p_values: Sequence[float]) -> np.ndarray:
