@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 import jax
+import numpy as np
 
 import jaxswarm
 from jaxswarm.policies.aio import ParticleSwarm
@@ -66,8 +67,10 @@ def main(arguments=None):
     print(report)
     (out / "tables.md").write_text(report, encoding="utf-8")
     (by_evaluations + ablated).to_csv(out / "records.csv", overwrite=options.resume)
-    by_iterations.plot_convergence("iterations").savefig(out / "aio_iterations.png", dpi=80)
-    by_evaluations.plot_convergence("evaluations").savefig(out / "aio_evaluations.png", dpi=80)
+    # Sphere's axis spans over 300 decades, a ratio that overflows harmlessly in matplotlib.
+    with np.errstate(over="ignore"):
+        by_iterations.plot_convergence("iterations").savefig(out / "aio_iterations.png", dpi=80)
+        by_evaluations.plot_convergence("evaluations").savefig(out / "aio_evaluations.png", dpi=80)
 
 
 if __name__ == "__main__":
