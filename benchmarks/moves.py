@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import parts
+from jaxswarm.policies.portfolio.moves import DEFAULT_MOVES, MOVES
 from quadratic_model import QuadraticModel
 
 import jaxswarm
 from jaxswarm.experiments.statistics import target_share
 from jaxswarm.learning.families import TOLERANCE, Kind, draw_task
 from jaxswarm.objectives import Problem
-from jaxswarm.policies.portfolio.moves import DEFAULT_MOVES, MOVES
 
 FLOOR = 100.0
 

@@ -6,7 +6,7 @@ import numpy as np
 from evosax import algorithms
 from peers import quiet_pyswarms
 
-from jaxswarm.policies.pso import ACCELERATION, INERTIA
+from jaxswarm.moves.swarm import ACCELERATION, INERTIA
 
 
 def evosax_pso(fun, side, searches, particles, dimension, iterations):

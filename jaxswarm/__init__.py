@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from jaxswarm import objectives
 from jaxswarm.core.learned import LearnedPolicy
 from jaxswarm.core.policy import Decision, Feedback, Policy, Proposal, Search, static
+from jaxswarm.files.policies import load_policy, save_policy
+from jaxswarm.moves.move import Move, Report
 from jaxswarm.policies import AIO, PSO, Portfolio, SmartSwarm, TopologySwitch
 from jaxswarm.problem.bounds import Bounds
 from jaxswarm.running.asktell import ask, init, result, tell
 from jaxswarm.running.batch import minimize_batch
-from jaxswarm.running.policy_files import load_policy, save_policy
 from jaxswarm.running.result import Result, Status
 from jaxswarm.running.scipy_method import scipy_method
 from jaxswarm.running.single import minimize
@@ -32,9 +33,11 @@ __all__ = [
     "Decision",
     "Feedback",
     "LearnedPolicy",
+    "Move",
     "Policy",
     "Portfolio",
     "Proposal",
+    "Report",
     "Result",
     "Search",
     "SmartSwarm",

@@ -76,7 +76,7 @@ def run(
     problems = _problems(function or _PAPER_FUNCTIONS, [experiment.dimension], bounds, jit)
     label, budget = type(experiment.policy).__name__, experiment.max_evals
     _note(f"{label}: {budget:,} evaluations a run")
-    options = {"runs": runs, "seed": seed, "max_evals": budget}
+    options = {"runs": runs, "seed": seed, "max_evals": budget, "dtype": _dtype(x64)}
     _sweep({label: experiment.policy}, problems, options, out, resume, overwrite)
 
 
@@ -106,7 +106,7 @@ def bench(
     ] = None,
     runs: Runs = 25,
     seed: Seed = 0,
-    x64: X64 = False,
+    x64: X64 = True,
     resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> None:
@@ -120,7 +120,8 @@ def bench(
     policies = {name: _imported(name) for name in policy or _shipped()}
     problems = _problems(function or _PAPER_FUNCTIONS, dimension or [10], bounds, jit)
     budget = {"max_evals": max_evals} if max_evals else {"evals_per_dimension": 1000}
-    _sweep(policies, problems, {"runs": runs, "seed": seed} | budget, out, resume, overwrite)
+    options = {"runs": runs, "seed": seed, "dtype": _dtype(x64)} | budget
+    _sweep(policies, problems, options, out, resume, overwrite)
 
 
 @app.command()
@@ -238,6 +239,10 @@ def main() -> None:
 
 def _note(text: str) -> None:
     typer.echo(text, err=True)
+
+
+def _dtype(x64: bool) -> str | None:
+    return None if x64 else "float32"
 
 
 def _shipped() -> list[str]:

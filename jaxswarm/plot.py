@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jaxswarm.experiments import drawing
+from jaxswarm.files.policies import resolve_policy
 from jaxswarm.problem.bounds import read_bounds
 from jaxswarm.running import asktell
-from jaxswarm.running.policy_files import resolve_policy
 from jaxswarm.running.result import Result
 
 if TYPE_CHECKING:

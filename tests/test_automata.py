@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxswarm.core.stream import Stream
-from jaxswarm.policies import automata
+from jaxswarm.moves import automata
 
 STREAM = Stream(np.uint32(3), np.uint32(4))
 reinforce = jax.jit(automata.reinforce)

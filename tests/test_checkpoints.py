@@ -22,8 +22,8 @@ from trials import (
 
 import jaxswarm
 from jaxswarm import Status
+from jaxswarm.files.storage import load_tree
 from jaxswarm.running import checkpoints
-from jaxswarm.running.storage import load_tree
 
 PSO = sized("pso")
 ROWS = [Terrain(ripple=4)] * 12

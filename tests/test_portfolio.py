@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxswarm.policies.portfolio.moves import MOVES
 
 import jaxswarm
 from jaxswarm import Portfolio
 from jaxswarm.learning.families import Kind, draw_task
-from jaxswarm.policies.portfolio.moves import MOVES
 
 D = 6
 BOX = [(-5, 5)] * D

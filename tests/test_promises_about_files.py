@@ -16,7 +16,7 @@ from fixtures.generate import BATCH, BOX, SEARCH, TRAINING, interrupted_after, o
 from trials import Logged
 
 import jaxswarm
-from jaxswarm.running.storage import FORMAT_VERSION, load_tree
+from jaxswarm.files.storage import FORMAT_VERSION, load_tree
 
 FOLDER = Path(__file__).parent / "fixtures"
 FILES = sorted(FOLDER.glob("format*/*"))

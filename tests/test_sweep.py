@@ -13,7 +13,7 @@ import scipy.optimize
 import jaxswarm
 from jaxswarm import PSO, objectives
 from jaxswarm.experiments import grid
-from jaxswarm.experiments.digest import digest, library_code
+from jaxswarm.files.digest import digest, library_code
 from jaxswarm.objectives import Problem
 
 LINE = Problem("line", np.sum, [(0, 10)], optimum=0.0, jit=False)
@@ -223,7 +223,7 @@ def test_an_edit_to_a_module_that_a_policy_imports_changes_its_digest(monkeypatc
 def test_digest_is_the_same_in_another_process():
     value = "(TopologySwitch(), objectives.problem('shifted_ackley', 2), {'a', 'b', 'c'})"
     imports = "from jaxswarm import TopologySwitch, objectives\n"
-    imports += "from jaxswarm.experiments.digest import digest\n"
+    imports += "from jaxswarm.files.digest import digest\n"
     command = [sys.executable, "-c", f"{imports}print(digest({value}))"]
     here = (jaxswarm.TopologySwitch(), objectives.problem("shifted_ackley", 2), {"a", "b", "c"})
     assert subprocess.check_output(command, text=True).strip() == digest(here)

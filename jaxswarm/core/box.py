@@ -68,6 +68,15 @@ class Box(struct.PyTreeNode):
         points = jnp.where(points > self.lower, points, self.lower)
         return jnp.where(points < self.upper, points, self.upper)
 
+    def spread_points(self, count: int) -> Array:
+        """Fixed points across the box, from a Kronecker sequence, with whole integer variables."""
+        steps = np.sqrt(np.arange(self.dimension)[:, None] + np.e)
+        shares = (steps * np.arange(1, count + 1) % 1).astype(self.dtype)
+        points = (self.least + (self.most - self.least) * shares).clip(self.least, self.most)
+        if self.integral is None:
+            return points
+        return points.round() * self.integral + points * ~self.integral
+
     def snap(self, points: Array) -> Array:
         """Confined points as the objective sees them, with whole integer variables."""
         if self.integral is None:

@@ -17,11 +17,13 @@ from jaxswarm.core.policy import Policy
 if TYPE_CHECKING:
     import distrax
 
+_SMALL_LAYER = 2048
+
 
 def _product(inputs: Array, kernel: Array, *dimensions: Any, **options: Any) -> Array:
-    # A matrix product stops XLA from compiling a small CPU loop into one kernel, so a single
-    # observation is multiplied out instead.
-    if inputs.ndim == 1:
+    # A matrix product stops XLA from compiling a small CPU loop into one kernel, so a small
+    # layer multiplies a single observation out instead.
+    if inputs.ndim == 1 and kernel.size <= _SMALL_LAYER:
         return (inputs[:, None] * kernel).sum(0)
     return jnp.matmul(inputs, kernel, precision="highest")
 
@@ -79,6 +81,10 @@ class LearnedPolicy(Policy):
 
     def exploring(self, on: bool) -> Self:
         """This policy as training runs it, or as training returns it."""
+        return self
+
+    def widened(self) -> Self:
+        """This policy as training begins, with a weight for all that it could learn from."""
         return self
 
     def standardise(self, observation: Array) -> Array:

@@ -8,16 +8,23 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxswarm.core.archive import Archive
 from jaxswarm.core.box import Box
+from jaxswarm.core.evaluation import Evaluation
 from jaxswarm.core.score import Score
+from jaxswarm.core.stages import Stage, Staging
 from jaxswarm.core.stream import Stream
 
 MAX_PARTICLES = 30_000
+# What a problem may show. The first three are slopes, which are traced only if a policy uses them.
+SLOPES = frozenset({"gradient", "residual slopes", "constraint slopes"})
+SHOWABLE = SLOPES | {"residuals", "constraints", "equalities", "integers"}
 
 
 def static(default: Any) -> Any:
@@ -35,7 +42,15 @@ class Search(struct.PyTreeNode):
     nfev: Array
     max_evals: Array
     slack: Array | None = None  # The violation forgiven for now, if there are equalities.
-    has_gradient: bool = static(False)
+    tolerance: Array | None = None  # Of each equality, as a column.
+    archive: Archive | None = None  # If the policy has an `archive_size`.
+    shows: frozenset[str] = static(frozenset())  # Some of SHOWABLE.
+    n_points: int = static(1)  # The most columns that a proposal may have.
+    n_starts: int = static(0)  # The points of `x0`, which take the first columns proposed.
+
+    @property
+    def has_gradient(self) -> bool:
+        return "gradient" in self.shows
 
     @property
     def progress(self) -> Array:
@@ -65,6 +80,7 @@ class Proposal(struct.PyTreeNode):
     live: Array | None = None  # Which columns to evaluate; None for all.
     # True asks for the value and gradient of the first column alone. Needs `has_gradient`.
     wants_gradient: Array | bool = False
+    tags: Any = None  # Arrays with a last axis of columns, which come back with the values.
 
 
 class Feedback(struct.PyTreeNode):
@@ -73,8 +89,27 @@ class Feedback(struct.PyTreeNode):
     points: Array  # As proposed, but confined to the box, or replaced by the user's `x0`.
     live: Array
     score: Score  # Infinite where not live or not finite.
-    gradient: Array | None = None  # (dimension, 1), if the search has gradients.
-    features: Array | None = None  # (n_features, dimension, n_points)
+    evaluation: Evaluation | None = None  # What the score was derived from.
+    tags: Any = None
+
+    def head(self, count: int) -> Feedback:
+        """The feedback on the first columns, without the tags."""
+        evaluation = self.evaluation and self.evaluation.replace(slopes=None)
+        parts = self.points, self.live, self.score, evaluation
+        head = Feedback(*jax.tree.map(lambda leaf: leaf[..., :count], parts))
+        if self.evaluation is None or head.evaluation is None:
+            return head
+        return head.replace(evaluation=head.evaluation.replace(slopes=self.evaluation.slopes))
+
+    @property
+    def gradient(self) -> Any:
+        """Shape (dimension, 1), if the search has gradients."""
+        return self.evaluation and self.evaluation.slopes and self.evaluation.slopes.value
+
+    @property
+    def features(self) -> Any:
+        """Shape (n_features, dimension, n_points), if the policy reads any."""
+        return self.evaluation and self.evaluation.features
 
 
 class Decision(struct.PyTreeNode):
@@ -127,6 +162,18 @@ class Policy(Storable):
     def tell(self, memory: Any, feedback: Feedback, search: Search) -> tuple[Any, Decision | None]:
         """The memory after an evaluation, and a record of any decision taken."""
         raise NotImplementedError
+
+    def staging(self, search: Search, split: bool) -> Staging:
+        """The step as a batch runs it: in parts if `split`, and otherwise as one stage."""
+        return Staging((Stage(self.ask, lambda *news: self.tell(*news)[0]),))
+
+    def slopes(self, shows: frozenset[str]) -> frozenset[str]:
+        """Which of SLOPES it would use on a problem that can show these things."""
+        return frozenset({"gradient"} if self.uses_gradient else ())
+
+    def archive_size(self, search: Search) -> int:
+        """How many of the latest points it needs in `search.archive`."""
+        return 0
 
     def prepare(self, dimension: int, max_evals: int) -> Self:
         """This policy with its defaults filled in. Raises ValueError for a bad setting."""

@@ -11,6 +11,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 Tree = TypeVar("Tree")
+# Past this size a swarm is ranked a few particles at a time, so that memory stays linear in it.
+_MOST_AT_ONCE, _FEW_AT_ONCE = 2048, 128
 
 
 def select(condition: ArrayLike, chosen: Tree, other: Tree) -> Tree:
@@ -61,9 +63,15 @@ class Score(struct.PyTreeNode):
         backend gets wrong.
         """
         index = lax.iota(jnp.int32, self.value.size)
-        rows, columns = self[:, None], self[None, :]
-        ahead = jnp.where(index[:, None] < index, ~columns.beats(rows), rows.beats(columns))
-        return ahead.sum(0, dtype=jnp.int32)
+
+        def count_ahead(own: Score, place: Array) -> Array:
+            rows = self[:, None]
+            ahead = jnp.where(index[:, None] < place, ~own.beats(rows), rows.beats(own))
+            return ahead.sum(0, dtype=jnp.int32)
+
+        if len(index) <= _MOST_AT_ONCE:
+            return count_ahead(self[None, :], index)
+        return lax.map(lambda one: count_ahead(*one)[0], (self, index), batch_size=_FEW_AT_ONCE)
 
 
 def take(array: Array, index: Array) -> Array:

@@ -14,11 +14,11 @@ from xml.etree.ElementTree import Element
 import defusedxml.ElementTree
 
 from jaxswarm.core.policy import MAX_PARTICLES, Policy
+from jaxswarm.files.storage import PathLike
 from jaxswarm.policies import AIO, PSO
 from jaxswarm.policies.aio import GeneticAlgorithm, Method, ParticleSwarm
 from jaxswarm.policies.aio.policy import MAX_POPULATIONS
 from jaxswarm.running.job import MOST_EVALS
-from jaxswarm.running.storage import PathLike
 
 MAX_BYTES = 1_000_000
 MAX_DIMENSION = 10_000

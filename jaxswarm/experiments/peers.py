@@ -9,12 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxswarm.core.evaluation import Evaluation
 from jaxswarm.experiments.cells import Runs
 from jaxswarm.objectives import Problem
-from jaxswarm.problem.bounds import read_bounds
-from jaxswarm.problem.constraints import read_constraints
+from jaxswarm.problem.bounds import make_box, read_bounds
+from jaxswarm.problem.constraints import (
+    TOLERANCE_SAMPLES,
+    equality_tolerances,
+    read_constraints,
+    signed,
+)
+from jaxswarm.problem.functions import Functions
 from jaxswarm.problem.python import PythonObjective
-from jaxswarm.problem.traced import Functions
 
 Peer = Callable[[Callable[[np.ndarray], float], Problem, int, int], Any]
 
@@ -26,7 +32,9 @@ class _Finished(BaseException):
 class _CountedObjective:
     """Counts evaluations, keeps the best admissible point and stops the run when it is over."""
 
-    def __init__(self, problem: Problem, max_evals: int, target: float | None) -> None:
+    def __init__(
+        self, problem: Problem, max_evals: int, target: float | None, tolerance: float | None
+    ) -> None:
         layout, lower, upper = read_bounds(problem.bounds)
         constraints = read_constraints(problem.constraints, layout.dimension)
         functions = Functions(problem.fun, constraints, None, 0, layout)
@@ -35,7 +43,13 @@ class _CountedObjective:
             return problem.fun(layout.unflatten(x), *problem.args)
 
         self._value = jax.jit(value) if problem.jit else value
-        self._constraints = PythonObjective(functions, None, False) if constraints else None
+        self._python, self._args = PythonObjective(functions), problem.args
+        self._tolerance = None
+        if equalities := functions.with_equalities:
+            box = make_box(layout, lower, upper, problem.integrality, None, np.dtype(float))
+            points = np.asarray(box.spread_points(TOLERANCE_SAMPLES)).T
+            samples = self._python.constraint_values(equalities, points, (), {})
+            self._tolerance = equality_tolerances(equalities, samples, tolerance, np)
         self._max_evals, self._target = max_evals, -np.inf if target is None else target
         self._lower, self._upper = lower, upper
         self.flat_problem = dataclasses.replace(
@@ -75,8 +89,10 @@ class _CountedObjective:
 
     def _keep_if_best(self, x: np.ndarray, value: float) -> None:
         violation = 0.0
-        if self._constraints:
-            violation = self._constraints.violation(x[None], self.flat_problem.args).item()
+        if constraints := self._python.functions.constraints:
+            values = self._python.constraint_values(constraints, x[None], self._args, {})
+            both = (a if a is None else a.T for a in signed(constraints, values))
+            violation = Evaluation(value, None, *both).violation(self._tolerance, np).item()
         if (violation, value) < (self.violation, self.best):
             self.x, self.best, self.violation = x, value, violation
             if violation == 0:
@@ -92,9 +108,11 @@ def run_peer(
     max_evals: int,
     target: float | None,
     history: int,
+    equality_tolerance: float | None = None,
 ) -> Runs:
     """Call `peer(fun, problem, max_evals, seed)` once a run; what it returns is ignored."""
-    objective = _CountedObjective(problem, max_evals, target)
+    with jax.enable_x64(True):
+        objective = _CountedObjective(problem, max_evals, target, equality_tolerance)
     grid = np.minimum(math.ceil(max_evals / history) * np.arange(1, history + 1), max_evals)
     no_iterations, no_choice = np.zeros(history, int), np.full(history, -1)
     rows = []

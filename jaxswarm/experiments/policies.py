@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxswarm.core.policy import Policy
 from jaxswarm.experiments.cells import Runs
+from jaxswarm.files.policies import resolve_policy
 from jaxswarm.objectives import Problem
 from jaxswarm.running.batch import minimize_batch
-from jaxswarm.running.policy_files import resolve_policy
 
 MAX_GRID = 100_000
 

@@ -11,7 +11,7 @@ from jaxswarm.experiments import figures, statistics
 from jaxswarm.experiments.cells import Cell, grouped
 from jaxswarm.experiments.statistics import Interval
 from jaxswarm.experiments.text import as_csv, as_markdown
-from jaxswarm.running.storage import write_atomically
+from jaxswarm.files.storage import write_atomically
 
 if TYPE_CHECKING:
     import pandas

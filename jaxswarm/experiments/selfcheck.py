@@ -15,8 +15,8 @@ import scipy.stats
 
 from jaxswarm import objectives
 from jaxswarm.core.stream import Stream
+from jaxswarm.files.policies import resolve_policy
 from jaxswarm.running.batch import minimize_batch
-from jaxswarm.running.policy_files import resolve_policy
 
 DIMENSION, MAX_EVALS = 10, 4_000
 _FIRST_STEPS = 3
@@ -51,6 +51,7 @@ def sample(policy: Any, device: Any, runs: int) -> Sample:
     problem = objectives.problem("shifted_rotated_rastrigin", DIMENSION, offset=0.0)
     policy = resolve_policy(policy).prepare(DIMENSION, MAX_EVALS)
     options = {"args": problem.args, "policy": policy, "runs": runs, "devices": [device]}
+    options["dtype"] = np.float32  # Every backend has it.
 
     def search(max_evals: int) -> np.ndarray:
         with jax.default_device(device):

@@ -16,18 +16,20 @@ from jaxswarm import objectives
 from jaxswarm.core.policy import Policy
 from jaxswarm.experiments.cells import Cell, Runs
 from jaxswarm.experiments.checkpoint import Checkpoint
-from jaxswarm.experiments.digest import digest, library_code
 from jaxswarm.experiments.peers import Peer, run_peer
 from jaxswarm.experiments.policies import run_policies, settings_of, structure_of
 from jaxswarm.experiments.results import SweepResult
+from jaxswarm.files.digest import digest, library_code
+from jaxswarm.files.policies import resolve_policy
 from jaxswarm.objectives import Problem
+from jaxswarm.problem import precision
 from jaxswarm.problem.bounds import make_box, read_bounds
-from jaxswarm.running.policy_files import resolve_policy
+from jaxswarm.running.options import Options
 
 Optimizer = Policy | Peer | str | os.PathLike[str]
 
 MAX_HISTORY_ENTRIES = 500_000_000
-_OPTIONS = ("gradient", "patience", "features", "workers", "devices")
+_OPTIONS = (*Options.names("sweep"), "devices")
 # Options that place runs without changing them, and the `jit` of the problems that each serves.
 _PLACEMENT = {"workers": False, "devices": True}
 
@@ -61,7 +63,8 @@ def sweep(
         checkpoint: A file that keeps each cell as it finishes. An existing file is refused
             unless `resume` is set; then a cell is reused if all that went into it is unchanged.
         progress: Show a progress bar.
-        options: `gradient`, `patience`, `features`, `workers` and `devices`, for `minimize_batch`.
+        options: `dtype`, `gradient`, `patience`, `equality_tolerance`, `features`, `workers` and
+            `devices`, for `minimize_batch`.
 
     Example:
         >>> results = sweep(["pso", "topology"], ["rastrigin"], dimensions=[10], max_evals=10_000)
@@ -92,7 +95,7 @@ def sweep(
         for problem in tasks
     ]
     for problem, plan in zip(tasks, plans, strict=True):
-        _check(labelled.values(), problem, plan["max_evals"])
+        _check(labelled.values(), problem, plan["max_evals"], options.get("dtype"))
 
     saved = None if checkpoint is None else Checkpoint(checkpoint, resume)
     keys = _keys(labelled, tasks, plans, options) if saved else [{} for _ in tasks]
@@ -122,9 +125,9 @@ def _check_options(options: dict[str, Any], problems: list[Problem], checkpoint:
         raise ValueError("a sweep over several hosts cannot take a checkpoint; save its result")
 
 
-def _check(optimizers: Iterable[Any], problem: Problem, max_evals: int) -> None:
+def _check(optimizers: Iterable[Any], problem: Problem, max_evals: int, dtype: Any) -> None:
     """Finds bad bounds and settings now, not hours into the sweep."""
-    dtype = jax.dtypes.canonicalize_dtype(float) if problem.jit else np.dtype(float)
+    dtype = precision.candidates(dtype, follows_jax=False)[0]
     make_box(*read_bounds(problem.bounds), problem.integrality, problem.periodic, dtype)
     for optimizer in optimizers:
         if isinstance(optimizer, Policy):
@@ -139,7 +142,11 @@ def _run(
         if isinstance(optimizer, Policy):
             groups[structure_of(optimizer) if problem.jit else label][label] = optimizer
         else:
-            yield {label: run_peer(optimizer, problem, **plan)}
+            yield {
+                label: run_peer(
+                    optimizer, problem, **plan, equality_tolerance=options.get("equality_tolerance")
+                )
+            }
     options = {k: v for k, v in options.items() if _PLACEMENT.get(k, problem.jit) == problem.jit}
     for group in groups.values():
         measured = run_policies(list(group.values()), problem, **plan, **options)
@@ -173,16 +180,20 @@ def _keys(
     All are taken before anything runs, since an objective may change its own state.
     """
     searching = {name: value for name, value in sorted(options.items()) if name not in _PLACEMENT}
-    setting = (version("jaxswarm"), jax.dtypes.canonicalize_dtype(float).name, searching)
+    setting = (version("jaxswarm"), searching)
 
     def identity(each: Any) -> Any:
         kind: type = type(each)
-        return (each, library_code(kind), setting) if isinstance(each, Policy) else each
+        return (
+            (each, library_code(kind), setting)
+            if isinstance(each, Policy)
+            else (each, options.get("equality_tolerance"))
+        )
 
-    digests = {label: digest(identity(each)) for label, each in optimizers.items()}
+    digests = {label: digest(identity(each), with_code=True) for label, each in optimizers.items()}
     return [
         {label: task + each for label, each in digests.items()}
-        for task in map(digest, zip(problems, plans, strict=True))
+        for task in (digest(pair, with_code=True) for pair in zip(problems, plans, strict=True))
     ]
 
 

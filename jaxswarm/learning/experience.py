@@ -13,8 +13,11 @@ import numpy as np
 
 from jaxswarm.core.learned import LearnedPolicy
 from jaxswarm.learning.rollouts import Rollouts, roll_out
-from jaxswarm.running import tiles
-from jaxswarm.running.job import Options, make_job
+from jaxswarm.problem import precision
+from jaxswarm.problem.workers import core_count
+from jaxswarm.running import geometry
+from jaxswarm.running.job import Job, make_job
+from jaxswarm.running.options import Options
 from jaxswarm.running.programs import program_for
 from jaxswarm.running.result import Status
 
@@ -30,7 +33,7 @@ class Task:
         optimum: The least value, if known. It shapes the reward; the policy never sees it.
         tolerance: The error at which a problem counts as solved.
         rows: Which rows to search; all unless given.
-        float64: Whether to search in float64 whatever JAX's setting.
+        float64: False searches in float32, as `dtype=jnp.float32` among the options does.
         n_particles: The swarm's size for these searches, in place of the policy's.
     """
 
@@ -42,7 +45,7 @@ class Task:
     optimum: float | None = None
     tolerance: float | None = None
     rows: Iterable[int] | None = None
-    float64: bool = False
+    float64: bool = True
     n_particles: int | None = None
 
     def __post_init__(self) -> None:
@@ -50,6 +53,12 @@ class Task:
             raise ValueError(f"optimum must be finite, not {self.optimum!r}")
         if self.tolerance is not None and not 0 < self.tolerance < math.inf:
             raise ValueError(f"tolerance must be positive and finite, not {self.tolerance!r}")
+
+    def job(self, policy: LearnedPolicy, seed: int) -> Job:
+        sized = policy.replace(n_particles=self.n_particles or policy.n_particles)
+        options = ({} if self.float64 else {"dtype": np.float32}) | self.options
+        read = Options(policy=sized, args=self.args, seed=seed, **options)
+        return make_job(self.fun, self.bounds, read, self.in_axes)
 
 
 Family = Callable[[np.random.Generator], Iterable[Task]]
@@ -62,25 +71,25 @@ class Episode(NamedTuple):
 
 def gather(policy: LearnedPolicy, tasks: Iterable[Task], rollouts: int, seed: int) -> list[Episode]:
     """Searches each problem `rollouts` times, a problem a core."""
-    in_turn = tiles.runs_in_turn(tiles.read_devices(None)[0])
+    in_turn = geometry.is_cpu(precision.default_device())
     runs = np.arange(rollouts, dtype=np.int32)
-    pool = ThreadPoolExecutor(tiles.core_count() if in_turn else 1)
+    pool = ThreadPoolExecutor(core_count() if in_turn else 1)
     queued: list[Any] = []
     held = 0
     try:
         for task in tasks:
             if not isinstance(task, Task):
                 raise TypeError(f"family must return Tasks, not {type(task).__name__}")
-            x64 = task.float64 or jax.config.jax_enable_x64  # type: ignore[attr-defined]
-            with jax.enable_x64(x64):
-                sized = policy.replace(n_particles=task.n_particles or policy.n_particles)
-                options = Options(policy=sized, args=task.args, seed=seed, **task.options)
-                job = make_job(task.fun, task.bounds, options, task.in_axes)
+            job = task.job(policy, seed)
+            x64 = job.setup.box.dtype == np.float64
+            with job.running():
                 capacity = _capacity(job.setup)
                 for row in range(job.arguments.n_rows or 1) if task.rows is None else task.rows:
                     data = {i: np.asarray(rows[row]) for i, rows in job.arguments.rows.items()}
                     inputs = job.setup, job.objective, data, np.int32(len(queued)), runs
-                    program = program_for(roll_out, *inputs, capacity=capacity, in_turn=in_turn)
+                    program = program_for(
+                        roll_out, *inputs, alone=True, capacity=capacity, in_turn=in_turn
+                    )
                     lowered = program.lower(*inputs)
                     held += _bytes(lowered.out_info)
                     if held > MOST_BYTES:

@@ -24,6 +24,7 @@ def plain_rastrigin(dimension: int, problems: int) -> Task:
         optimum=0.0,
         tolerance=1.0,
         rows=range(problems),
+        float64=False,
         n_particles=20,
     )
 

@@ -13,30 +13,23 @@ import jax
 import numpy as np
 
 from jaxswarm.core.learned import LearnedPolicy
+from jaxswarm.files.checkpoint_file import CheckpointFile
+from jaxswarm.files.leaves import named_leaves, restore_leaves
+from jaxswarm.files.policies import is_shipped_name, resolve_policy
+from jaxswarm.files.storage import PathLike, remove_partial_writes, write_atomically
 from jaxswarm.learning.experience import Family, Task, gather
 from jaxswarm.learning.families import general_family
 from jaxswarm.learning.learner import Learner, learn, new_learner
 from jaxswarm.learning.ppo import PPO
+from jaxswarm.problem import precision
 from jaxswarm.problem.arguments import read_arguments
 from jaxswarm.problem.bounds import read_bounds
 from jaxswarm.problem.fingerprint import array_digest
-from jaxswarm.running.checkpoints import (
-    Saver,
-    load_if_resuming,
-    named_leaves,
-    refuse_differences,
-    restore_leaves,
-)
-from jaxswarm.running.job import read_count, read_seed
-from jaxswarm.running.policy_files import resolve_policy
+from jaxswarm.running import identity
+from jaxswarm.running.options import Options, read_count, read_seed, shows_options
 from jaxswarm.running.progress import progress_bar
-from jaxswarm.running.storage import PathLike, write_atomically
 
 _KIND = "training checkpoint"
-_SEARCH_OPTIONS = {
-    "max_evals", "target", "patience", "x0", "integrality", "periodic", "constraints", "features",
-    "gradient",
-}  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +40,7 @@ class Training:
     log: list[dict[str, float]] = dataclasses.field(repr=False)
 
 
+@shows_options
 def train(
     policy: Any,
     fun: Callable[..., Any] | None = None,
@@ -85,13 +79,14 @@ def train(
         checkpoint, resume: As in `minimize`. A resumed run ends as an uninterrupted one.
         **options: Keywords of `minimize` for the searches of `fun`, such as `max_evals`.
     """
-    policy = resolve_policy(policy)
+    file = CheckpointFile(checkpoint, resume, _KIND)
+    saved = file.saved
+    # A later release may ship new weights under the same name.
+    as_saved = saved and is_shipped_name(policy, saved["identity"]["policy"])
+    policy = saved["identity"]["policy"] if as_saved else resolve_policy(policy)
     if not isinstance(policy, LearnedPolicy):
         raise TypeError(f"policy must be one that learns; {type(policy).__name__} has no weights")
-    for name in options.keys() - _SEARCH_OPTIONS:
-        raise TypeError(
-            f"train cannot honour {name}; it takes {', '.join(sorted(_SEARCH_OPTIONS))}"
-        )
+    Options.of("train", options)
     iterations, problems, rollouts = (
         int(read_count(count, name, 0, 1_000_000))
         for name, count in {
@@ -107,7 +102,7 @@ def train(
     if log is not None and checkpoint and Path(log).resolve() == Path(checkpoint).resolve():
         raise ValueError("log and checkpoint are the same file")
     ppo, words = ppo or PPO.for_policy(policy), read_seed(seed)[0].tolist()
-    identity = {"policy": policy, "seed": words, "ppo": vars(ppo), "sizes": [problems, rollouts]}
+    call = {"policy": policy, "seed": words, "ppo": vars(ppo), "sizes": [problems, rollouts]}
     if fun is None:
         if options or jax.tree.leaves((bounds, args, optimum, tolerance)):
             raise ValueError("bounds, args, optimum, tolerance and search options need fun")
@@ -115,24 +110,28 @@ def train(
     elif family is not None or bounds is None:
         raise ValueError("pass fun with bounds, or else family")
     else:
+        if saved and options.get("dtype") is None:
+            # Format 1 names no precision, as it followed JAX's.
+            options["dtype"] = saved["identity"].get("precision", precision.jax_dtype())
         task = Task(fun, bounds, args, in_axes, options, optimum, tolerance)
-        family, identity["problem"] = _rows_of(task, problems), _describe(task)
-        identity |= {"optimum": optimum, "tolerance": tolerance}
-        identity |= {name: options.get(name) for name in ("target", "patience")}
+        family = _rows_of(task, problems)
+        call |= _identity_of(task, policy, file) if file.path else {}
 
-    saved = load_if_resuming(checkpoint, resume, _KIND)
     if log is not None and saved is None and Path(log).exists():
         raise ValueError(f"log {log} exists; delete it or give another path")
     weights_seed = int(np.random.default_rng(words).integers(2**31))
     if policy.params is None:
         policy = policy.replace(params=policy.initial_params(weights_seed))
-    run = _Run(policy.exploring(True), None, [], 0)
+    run = _Run(policy.widened().exploring(True), None, [], 0)
+    witness = call.pop("witness", None)
     if saved is not None:
-        refuse_differences(checkpoint, saved["identity"], identity)  # type: ignore[arg-type]
+        file.refuse_differences(saved["identity"], call)
         run = _Run.restore(saved, ppo, checkpoint)
 
-    saver = Saver(checkpoint, _KIND, lambda: {"identity": identity} | run.contents())
-    with saver.guard(), progress_bar(progress, iterations, "iterations", len(run.log)) as bar:
+    saving = file.saving(lambda: {"identity": call, "witness": witness} | run.contents())
+    with saving, progress_bar(progress, iterations, "iterations", len(run.log)) as bar:
+        if log is not None and Path(log).parent.exists():
+            remove_partial_writes(log)
         for iteration in range(len(run.log), iterations):
             rng = np.random.default_rng([*words, iteration])
             episodes = gather(run.policy, family(rng), rollouts, int(rng.integers(2**63)))
@@ -144,7 +143,7 @@ def train(
             learner, figures = learn(learner, episodes, ppo, rate, rng)
             rows = [*run.log, {"iteration": iteration + 1} | figures]
             run = _Run(learner.policy, learner, rows, n_observed)
-            saver.save_if_due()
+            file.save_if_due()
             if log is not None:
                 _write_log(log, rows)
             bar.set_postfix(best=figures["best"], entropy=figures["entropy"], refresh=False)
@@ -185,10 +184,24 @@ def _rows_of(task: Task, count: int) -> Family:
     return draw
 
 
-def _describe(task: Task) -> list[Any]:
-    arguments = read_arguments(task.args, task.in_axes, None)
-    arrays = [*read_bounds(task.bounds)[1:], *(arguments.data | arguments.rows).values()]
-    return [[array_digest(array) for array in arrays], task.options.get("max_evals")]
+def _identity_of(task: Task, policy: LearnedPolicy, file: CheckpointFile) -> dict[str, Any]:
+    """What a checkpoint records of the problem. Refuses one whose `fun` has another value now."""
+    job = task.job(policy, 0)
+    rows = read_arguments(task.args, task.in_axes, None).rows
+    arrays = [*read_bounds(task.bounds)[1:], *rows.values()]
+    with job.running():
+        witness = file.saved and file.saved.get("witness")
+        if witness and job.setup.box.dimension == len(witness[0]):
+            if change := identity.changed_value(job, [identity.Witness(*witness)]):
+                raise file.refuse(change)
+        return identity.identity_of(job) | {
+            "problem": [list(map(array_digest, arrays)), task.options.get("max_evals")],
+            "optimum": task.optimum,
+            "tolerance": task.tolerance,
+            "target": job.options.target,
+            "patience": job.options.patience,
+            "witness": tuple(identity.first_witness(job)),
+        }
 
 
 def _write_log(path: PathLike, rows: list[dict[str, float]]) -> None:

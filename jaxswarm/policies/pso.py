@@ -8,11 +8,8 @@ from flax import struct
 from jax import Array
 
 from jaxswarm.core.policy import Feedback, Policy, Proposal, Search, static
-from jaxswarm.policies import neighbours
-from jaxswarm.policies.swarm import Swarm
-
-# Clerc and Kennedy's constriction for c1 = c2 = 2.05, as inertia and acceleration.
-INERTIA, ACCELERATION, MAX_SPEED = 0.72984, 1.496172, 0.5
+from jaxswarm.moves import neighbours
+from jaxswarm.moves.swarm import ACCELERATION, INERTIA, MAX_SPEED, Swarm
 
 
 class PSOMemory(struct.PyTreeNode):
@@ -61,7 +58,10 @@ class PSO(Policy):
             raise ValueError(
                 f"topology must be one of {neighbours.TOPOLOGIES}, not {self.topology!r}"
             )
-        return super().prepare(dimension, max_evals)
+        policy = super().prepare(dimension, max_evals)
+        if self.topology == "dynamic":
+            neighbours.check_linkable(policy.size)
+        return policy
 
     def init(self, search: Search) -> PSOMemory:
         links = neighbours.ring_links(self.size) if self.topology == "dynamic" else None

@@ -10,9 +10,8 @@ from jax import Array, lax
 
 from jaxswarm.core.learned import LearnedPolicy, Perceptron, initial_weights
 from jaxswarm.core.policy import Decision, Feedback, Proposal, Search, static
-from jaxswarm.policies import neighbours
-from jaxswarm.policies.pso import ACCELERATION, INERTIA, MAX_SPEED
-from jaxswarm.policies.swarm import Swarm
+from jaxswarm.moves import neighbours
+from jaxswarm.moves.swarm import ACCELERATION, INERTIA, MAX_SPEED, Swarm
 
 if TYPE_CHECKING:
     import distrax
@@ -47,7 +46,9 @@ class TopologySwitch(LearnedPolicy):
     def prepare(self, dimension: int, max_evals: int) -> Self:
         if not isinstance(self.interval, int) or self.interval < 1:
             raise ValueError(f"interval must be a positive integer, not {self.interval!r}")
-        return super().prepare(dimension, max_evals)
+        policy = super().prepare(dimension, max_evals)
+        neighbours.check_linkable(policy.size)
+        return policy
 
     def init(self, search: Search) -> SwitchMemory:
         zero = jnp.int32(0)

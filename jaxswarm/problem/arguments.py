@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxswarm.problem.bounds import FLOAT64_REMEDY
 from jaxswarm.problem.layout import is_key, is_number_list, is_traced
+from jaxswarm.problem.precision import FLOAT64_REMEDY
+from jaxswarm.problem.tables import Row, is_table, stand_in
 
 _FEW = 8
 
@@ -26,25 +27,37 @@ class Arguments:
     leaves: list[Any]
     data: dict[int, Any]  # Arrays that every search shares, by leaf index.
     rows: dict[int, Any]  # Mapped arrays, with the mapped axis first.
+    axes: dict[int, int]  # Where that axis was.
 
     @property
     def n_rows(self) -> int | None:
         return next((len(rows) for rows in self.rows.values()), None)
 
-    def rebuild(self, arrays: dict[int, Any]) -> tuple[Any, ...]:
-        """`args` with some leaves replaced."""
-        leaves = list(self.leaves)
+    def rebuild(self, arrays: dict[int, Any], by_name: bool = False) -> tuple[Any, ...]:
+        """`args` for tracing, with these leaves. With `by_name`, a frame's row is a `Row`."""
+        leaves = list(map(stand_in, self.leaves))
         for index, array in arrays.items():
-            if is_key(leaves[index]):
-                array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaves[index]))
+            leaf = self.leaves[index]
+            if is_key(leaf):
+                array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+            elif by_name and is_table(leaf) and leaf.ndim == 2:
+                array = Row(zip(leaf.axes[1 - self.axes[index] % 2], array, strict=True))
             leaves[index] = array
         return self.structure.unflatten(leaves)
 
     def of_row(self, row: int) -> tuple[Any, ...]:
-        """The `args` of one search."""
+        """The `args` of one search, as a direct call would get them."""
         if not self.rows:
             return self.original
-        return self.rebuild({i: rows[row] for i, rows in self.rows.items()})
+        leaves = list(self.leaves)
+        for index, axis in self.axes.items():
+            leaf = leaves[index]
+            if is_table(leaf) or is_key(leaf):
+                place = (*[slice(None)] * (axis % leaf.ndim), row)
+                leaves[index] = (leaf if is_key(leaf) else leaf.iloc)[place]
+            else:
+                leaves[index] = self.rows[index][row]
+        return self.structure.unflatten(leaves)
 
 
 def read_arguments(args: Any, in_axes: Any, dtype: np.dtype | None) -> Arguments:
@@ -61,6 +74,7 @@ def read_arguments(args: Any, in_axes: Any, dtype: np.dtype | None) -> Arguments
             f"in jax.vmap; got {in_axes!r}"
         ) from None
     data, rows, leaves, skeletons = {}, {}, list[Any](), list[Any]()
+    mapped = {}
     for (path, axis), part in zip(axes, parts, strict=True):
         # A Python function gets its unmapped arguments unopened, whatever they are.
         unopened = dtype is None and axis is None
@@ -70,8 +84,13 @@ def read_arguments(args: Any, in_axes: Any, dtype: np.dtype | None) -> Arguments
         skeletons.append(structure)
         for rest, leaf in named:
             name = f"args{jax.tree_util.keystr(path + rest)}"
-            array = None if unopened else _as_array(leaf, name, dtype)
+            # A shared table stays whole, and its columns are read as the function is traced.
+            whole_table = axis is None and is_table(leaf)
+            array = None if unopened or whole_table else _as_array(leaf, name, dtype)
+            if whole_table and dtype == np.float32:
+                _check_columns(leaf, name)
             if axis is not None:
+                mapped[len(leaves)] = axis
                 rows[len(leaves)] = _axis_first(array, axis, name, is_key(leaf))
             elif array is not None:
                 data[len(leaves)] = array
@@ -80,7 +99,7 @@ def read_arguments(args: Any, in_axes: Any, dtype: np.dtype | None) -> Arguments
     if len(sizes) > 1 or sizes == [0]:
         raise ValueError(f"the args that in_axes maps need one size above 0; they have {sizes}")
     whole = outline.unflatten(s.unflatten([0] * s.num_leaves) for s in skeletons)
-    return Arguments(args, jax.tree.structure(whole), leaves, data, rows)
+    return Arguments(args, jax.tree.structure(whole), leaves, data, rows, mapped)
 
 
 def _is_data_list(node: Any) -> bool:
@@ -97,15 +116,29 @@ def _is_data_list(node: Any) -> bool:
 def _as_array(leaf: Any, name: str, dtype: np.dtype | None) -> Any:
     if is_key(leaf):
         return jax.random.key_data(leaf)  # Plain words can be sliced and sent by NumPy.
-    if isinstance(leaf, jax.Array) or is_traced(leaf):
+    if is_traced(leaf):
         return jnp.asarray(leaf)
+    if isinstance(leaf, jax.Array):
+        narrowed = dtype is not None and leaf.dtype != jax.dtypes.canonicalize_dtype(leaf.dtype)
+        if not narrowed and len(leaf.devices()) == 1:
+            return leaf
     # These are switches, which `fun` compares and branches on.
     if isinstance(leaf, bool | enum.Enum | str | type):
         return None
+    if isinstance(leaf, int) and dtype is not None and not -(2**63) <= leaf < 2**63:
+        raise ValueError(f"{name} passes 2^63, the largest integer of JAX; pass it as a float")
+    if is_table(leaf):
+        leaf = np.asarray(stand_in(leaf))
     if isinstance(leaf, numbers.Number | list) or hasattr(leaf, "__array__"):
         array = np.asanyarray(leaf)
         return array if dtype is None else _for_compiling(array, name, dtype)
     return None
+
+
+def _check_columns(table: Any, name: str) -> None:
+    for label, column in table.items() if table.ndim == 2 else [(None, table)]:
+        if (array := np.asarray(stand_in(column))).dtype.kind in "iuf":
+            _for_compiling(array, name if label is None else f"{name}[{label!r}]", np.dtype("f4"))
 
 
 def _axis_first(array: Any, axis: Any, name: str, holds_keys: bool) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,12 +13,14 @@ import numpy as np
 
 from jaxswarm.core.box import Box
 from jaxswarm.problem.layout import Layout, as_numbers, is_number_list, is_traced, join
+from jaxswarm.problem.precision import FLOAT64_REMEDY
+from jaxswarm.problem.tables import is_table
 
 MAX_DIMENSION = 10_000_000
-FLOAT64_REMEDY = 'call jax.config.update("jax_enable_x64", True) first, or pass jit=False'
 _FEWEST_FLOATS = 256
 # A step may overshoot by several widths before it is confined.
 _HEADROOM = 8
+_LIMIT_LABELS = r"(?i)(min|lo|lb).*|0?\.\d+|[\d.]+%", r"(?i)(max|hi|up|ub).*|[01]?\.\d+|[\d.]+%"
 
 
 @jax.tree_util.register_dataclass
@@ -92,12 +95,28 @@ def _sides(bounds: Any) -> tuple[Any, Any]:
             "jaxswarm.Bounds(lower, upper), or a list of (low, high) pairs"
         )
     pairs = as_numbers(bounds, "bounds")
+    if is_table(bounds) and pairs.ndim == 2 and _limits_are_rows(bounds):
+        pairs = pairs.T
     if pairs.ndim != 2 or pairs.shape[1] != 2:
         raise ValueError(
             "bounds must be a (low, high) pair for each variable, or jaxswarm.Bounds(lower, "
             f"upper); got shape {pairs.shape}"
         )
     return pairs[:, 0], pairs[:, 1]
+
+
+def _limits_are_rows(frame: Any) -> bool:
+    """As in `frame.agg(["min", "max"])`, which its shape cannot show for two variables."""
+    rows, columns = (
+        len(labels) == 2 and all(map(re.fullmatch, _LIMIT_LABELS, map(str, labels)))
+        for labels in frame.axes
+    )
+    if frame.shape == (2, 2) and rows == columns and frame.columns.dtype.kind not in "iu":
+        raise ValueError(
+            "bounds is a 2 x 2 DataFrame, whose rows may be the variables or the limits; label "
+            'the limits "min" and "max", or write jaxswarm.Bounds(lower, upper)'
+        )
+    return not columns and (rows or frame.shape[0] == 2 != frame.shape[1])
 
 
 def _named_sides(name: Any, pair: Any) -> tuple[Any, Any]:
@@ -123,7 +142,7 @@ def make_box(
         with np.errstate(all="ignore"):
             for faulty, complaint in _faults(lower, upper, least, most, integral, dtype):
                 for index in np.flatnonzero(faulty)[:1]:
-                    pair = f"({lower[index]}, {upper[index]})"
+                    pair = f"({lower[index]}, {upper[index]})".replace("nan", "None or NaN")
                     raise ValueError(f"bounds {pair} of {layout.describe(index)} {complaint}")
         least, most = round_inward(least, most, dtype)
     box = Box(least.astype(dtype), most.astype(dtype), integral, wrapped)  # type: ignore[arg-type]
@@ -142,7 +161,7 @@ def _faults(
         remedy += f", or {FLOAT64_REMEDY}"
     digits = np.finfo(dtype).nmant + 1
     return [
-        (~np.isfinite(lower) | ~np.isfinite(upper), "must be finite; a swarm needs a box"),
+        (~np.isfinite(lower) | ~np.isfinite(upper), "must be finite; a global search needs a box"),
         (lower > upper, "are reversed; write (low, high)"),
         (least > most, "hold no whole number; widen them or change integrality"),
         (overflows, f"overflow {dtype}; {remedy}"),

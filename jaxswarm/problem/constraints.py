@@ -1,15 +1,19 @@
-"""Every form of constraint as `lower <= values(x) <= upper`, and one violation for all."""
+"""Every form of constraint as signed inequalities, feasible at 0 or below, and equalities."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxswarm.problem.layout import join
+
 EQUALITY_TOLERANCE = 1e-4
+TOLERANCE_SAMPLES = 8
+_ROUNDINGS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,24 +30,59 @@ class Constraint:
     def has_equality(self) -> bool:
         return bool((self.lower == self.upper).any())
 
-    def violation(self, values: Any, xp: Any) -> Any:
-        """The summed distance of the last axis from its limits. NaN stays NaN."""
-        if self.lower.size not in (1, values.shape[-1]):
+    def limits(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper limit of each of `count` values."""
+        if self.lower.size not in (1, count):
             raise ValueError(
-                f"constraints: a function returned {values.shape[-1]} values for "
-                f"{self.lower.size} pairs of limits"
+                f"constraints: a function returned {count} values for {self.lower.size} pairs of "
+                "limits"
             )
-        equal = self.lower == self.upper
-        rounding = 4 * np.finfo(values.dtype).eps * abs(np.where(equal, self.lower, 0))
-        tolerance = np.where(equal, np.maximum(EQUALITY_TOLERANCE, rounding), 0)
-        with np.errstate(over="ignore", under="ignore"):
-            limits = np.array([self.lower - tolerance, self.upper + tolerance], values.dtype)
-        lower, upper = limits.reshape(2, *[1] * (values.ndim - 1), -1)
-        nearest = xp.clip(values, lower, upper)
-        return xp.where(values == nearest, 0, abs(values - nearest)).sum(-1)
+        return np.broadcast_to(self.lower, count), np.broadcast_to(self.upper, count)
 
 
-AT_MOST_ZERO = Constraint(np.array([-np.inf]), np.array([0.0]), takes_args=True)
+def signed(constraints: Sequence[Constraint], values: Sequence[Any]) -> tuple[Any, Any]:
+    """The inequalities and the equalities along the last axis, or None where there are none."""
+    inequalities, equalities = [], []
+    for constraint, value in zip(constraints, values, strict=True):
+        lower, upper = constraint.limits(value.shape[-1])
+        equal = lower == upper
+        inequalities.append(_excess(value, upper, ~equal & (upper < np.inf)))
+        inequalities.append(-_excess(value, lower, ~equal & (lower > -np.inf)))
+        equalities.append(_excess(value, upper, equal))
+    has_equality = any(constraint.has_equality for constraint in constraints)
+    return join(inequalities) if constraints else None, join(equalities) if has_equality else None
+
+
+def _excess(values: Any, limits: np.ndarray, chosen: np.ndarray) -> Any:
+    if not chosen.any():
+        return values[..., :0]
+    with np.errstate(over="ignore", under="ignore"):
+        limits = limits[chosen].astype(values.dtype).reshape(*[1] * (values.ndim - 1), -1)
+    return (values if chosen.all() else values[..., np.flatnonzero(chosen)]) - limits
+
+
+def equality_tolerances(
+    constraints: Sequence[Constraint], samples: Sequence[Any], given: float | None, xp: Any
+) -> Any:
+    """A column with each equality's tolerance, from its values at some points across the box.
+
+    Unless given it is 1e-4, or 1e-4 of the values' range if that is less, but not below rounding.
+    """
+    tolerances = []
+    for constraint, values in zip(constraints, samples, strict=True):
+        lower, upper = constraint.limits(values.shape[-1])
+        rounding = _ROUNDINGS * float(np.finfo(values.dtype).eps)
+        finite = xp.isfinite(values)
+        highest = xp.where(finite, values, -np.inf).max(0)
+        lowest = xp.where(finite, values, np.inf).min(0)
+        size = xp.where(finite, abs(values), 0).max(0)
+        relative = xp.maximum(EQUALITY_TOLERANCE * (highest - lowest), rounding * size)
+        # Samples that are all alike or all failures say nothing of the scale.
+        tolerance = xp.where(highest > lowest, relative, np.inf).clip(max=EQUALITY_TOLERANCE)
+        tolerance = xp.maximum(tolerance, rounding * abs(np.where(lower == upper, lower, 0)))
+        tolerance = tolerance if given is None else xp.full_like(tolerance, given)
+        tolerances.append(tolerance[np.flatnonzero(lower == upper)].astype(values.dtype))
+    return xp.concatenate(tolerances)[:, None]
 
 
 def read_constraints(constraints: Any, dimension: int) -> tuple[Constraint, ...]:
@@ -56,7 +95,7 @@ def read_constraints(constraints: Any, dimension: int) -> tuple[Constraint, ...]
 
 def _read(constraint: Any, dimension: int) -> Constraint:
     if callable(constraint):
-        return dataclasses.replace(AT_MOST_ZERO, function=constraint)
+        return Constraint(np.array([-np.inf]), np.array([0.0]), constraint, takes_args=True)
     if not (hasattr(constraint, "A") or hasattr(constraint, "fun")):
         raise TypeError(
             "constraints must be functions whose entries are <= 0 where feasible, or SciPy's "

@@ -2,116 +2,116 @@
 
 from __future__ import annotations
 
-import contextlib
-import numbers
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxswarm.problem.constraints import parts_of, real_values
-from jaxswarm.problem.traced import Evaluation, Functions
+from jaxswarm.core.evaluation import Evaluation
+from jaxswarm.problem.constraints import Constraint, parts_of, real_values, signed
+from jaxswarm.problem.functions import Functions, as_array, as_scalar
+from jaxswarm.problem.workers import Submit
 
-MAX_WORKERS = 1024
-
-
-@contextlib.contextmanager
-def open_workers(workers: Any) -> Iterator[Any]:
-    """The executor that `workers` stands for, or None to call in this process."""
-    if workers is None or workers == 1:
-        yield None
-    elif hasattr(workers, "submit"):
-        yield workers
-    elif isinstance(workers, numbers.Integral) and (
-        workers == -1 or 1 < int(workers) <= MAX_WORKERS
-    ):
-        # loky starts fresh interpreters, as forking beside JAX's threads can deadlock, and it
-        # can send them lambdas.
-        import loky
-
-        pool = loky.ProcessPoolExecutor(loky.cpu_count() if workers == -1 else int(workers))
-        try:
-            yield pool
-        except BaseException:
-            pool.shutdown(kill_workers=True)
-            raise
-        pool.shutdown()
-    else:
-        raise ValueError(
-            f"workers must be a process count from 1 to {MAX_WORKERS}, -1 for every core, or a "
-            f"concurrent.futures.Executor; got {workers!r}"
-        )
+# The outputs so far of one step, by function and then by point. A checkpoint keeps it.
+Journal = dict[str, dict[int, Any]]
 
 
+@dataclasses.dataclass(frozen=True)
 class PythonObjective:
-    """Evaluates rows of float64 points. Each call gets a copy, which it may change."""
+    """Evaluates rows of points. Each call gets a copy, which it may change.
 
-    def __init__(self, functions: Functions, executor: Any, vectorized: bool) -> None:
-        self.functions, self.executor, self.vectorized = functions, executor, vectorized
+    Attributes:
+        after_call: Called whenever an output has been entered in the journal.
+    """
 
-    def evaluate(self, points: np.ndarray, args: tuple[Any, ...]) -> Evaluation:
-        functions = self.functions
-        violation = features = None
-        values = self._values(points, args)
-        if functions.constraints:
-            violation = self.violation(points, args)
-        if functions.features is not None:
-            outputs = self._each(functions.features, points, args)
-            features = np.stack([functions.shaped_features(out, np) for out in outputs], -1)
-        return Evaluation(values, violation, features)
+    functions: Functions
+    submit: Submit | None = None
+    vectorized: bool = False
+    after_call: Callable[[], None] | None = None
 
-    def violation(self, points: np.ndarray, args: tuple[Any, ...]) -> np.ndarray:
-        total = np.zeros(len(points))
-        for constraint in self.functions.constraints:
-            if constraint.function is None:
-                values = points @ np.asarray(constraint.matrix).T
-            else:
-                given = args if constraint.takes_args else ()
-                outputs = self._each(constraint.function, points, given)
-                rows = [_joined(parts_of(output), "constraints") for output in outputs]
-                if len(set(map(len, rows))) > 1:
-                    raise ValueError("constraints must return as many values at every point")
-                values = np.stack(rows)
-            with np.errstate(invalid="ignore"):
-                total += constraint.violation(values, np)
-        return total
-
-    def _values(self, points: np.ndarray, args: tuple[Any, ...]) -> np.ndarray:
-        fun = self.functions.fun
+    def evaluate(self, points: np.ndarray, args: Any, journal: Journal) -> Evaluation:
+        """Makes the calls that the journal lacks. The result has the points along its last axis."""
+        functions, features = self.functions, None
         if self.vectorized:
-            outputs = [_detached(fun(self.functions.layout.unflatten(points.copy()), *args))]
+            values = self._all_at_once(points, args, journal.setdefault("fun", {}))
         else:
-            outputs = self._each(fun, points, args)
-        values = _joined(outputs, "fun")
-        if values.size != len(points):
-            raise ValueError(
-                f"fun must return a scalar for each point; {len(points)} points gave "
-                f"{values.size} values"
+            done = journal.setdefault("fun", {})
+            values = np.array(self._each(functions.fun, points, args, _value, done))
+        constraints = self.constraint_values(functions.constraints, points, args, journal)
+        with np.errstate(invalid="ignore"):
+            both = [None if a is None else a.T for a in signed(functions.constraints, constraints)]
+        if functions.features is not None:
+            done = journal.setdefault("features", {})
+            features = np.stack(
+                self._each(functions.features, points, args, self._shaped, done), -1
             )
-        return values
+        return Evaluation(values, None, both[0], both[1], features)
 
-    def _each(self, function: Callable[..., Any], points: np.ndarray, args: Any) -> list[Any]:
-        xs = [self.functions.layout.unflatten(point) for point in points.copy()]
-        if self.executor is None:
-            return [_detached(function(x, *args)) for x in xs]
-        futures = [self.executor.submit(function, x, *args) for x in xs]
+    def constraint_values(
+        self, constraints: Sequence[Constraint], points: np.ndarray, args: Any, journal: Journal
+    ) -> list[np.ndarray]:
+        """For each constraint, a row of values for each point."""
+
+        def values(place: int, constraint: Constraint) -> np.ndarray:
+            if constraint.function is None:
+                return points @ np.asarray(constraint.matrix).T
+            done = journal.setdefault(f"constraint {place}", {})
+            given = args if constraint.takes_args else ()
+            rows = self._each(constraint.function, points, given, _constraint_row, done)
+            if len(set(map(len, rows))) > 1:
+                raise ValueError("constraints must return as many values at every point")
+            return np.stack(rows)
+
+        return [values(*each) for each in enumerate(constraints)]
+
+    def _shaped(self, features: Any) -> np.ndarray:
+        return np.array(self.functions.shaped_features(features, np), float)
+
+    def _all_at_once(self, points: np.ndarray, args: Any, done: dict[int, Any]) -> np.ndarray:
+        if not done:
+            output = self.functions.fun(self.functions.layout.unflatten(points.copy()), *args)
+            values = real_values(as_array(output), "fun").astype(float).ravel()
+            if values.size != len(points):
+                raise ValueError(
+                    f"fun must return a scalar for each point; {len(points)} points gave "
+                    f"{values.size} values"
+                )
+            done[-1] = values
+            if self.after_call is not None:
+                self.after_call()
+        return done[-1]
+
+    def _each(
+        self,
+        function: Callable[..., Any],
+        points: np.ndarray,
+        args: Any,
+        read: Callable[[Any], Any],
+        done: dict[int, Any],
+    ) -> list[Any]:
+        """`read` copies an output, since a simulator may hand back the same buffer every time."""
+        unflatten, futures = self.functions.layout.unflatten, {}
+        wanted = {i: unflatten(point) for i, point in enumerate(points.copy()) if i not in done}
         try:
-            return [_detached(future.result()) for future in futures]
+            if self.submit is not None:
+                futures = {i: self.submit(function, x, *args) for i, x in wanted.items()}
+            for i, x in wanted.items():
+                done[i] = read(futures[i].result() if futures else function(x, *args))
+                if self.after_call is not None:
+                    self.after_call()
         except BaseException:
-            for future in futures:
-                future.cancel()
+            for i, future in futures.items():
+                if future.done() and not future.cancelled() and future.exception() is None:
+                    done[i] = read(future.result())
             raise
+        return [done[i] for i in range(len(points))]
 
 
-def _detached(output: Any) -> Any:
-    if isinstance(output, list | tuple | dict):
-        return jax.tree.map(_detached, output)
-    if not isinstance(output, np.ndarray):
-        return output
-    # A simulator may hand back the same buffer every time. A masked value is a failure.
-    return np.ma.filled(output.astype(float), np.nan) if np.ma.is_masked(output) else output.copy()
+def _value(output: Any) -> float:
+    return float(output if isinstance(output, float) else as_scalar(output))
 
 
-def _joined(outputs: list[Any], name: str) -> np.ndarray:
-    return real_values(np.concatenate(outputs, axis=None), name).astype(float)
+def _constraint_row(output: Any) -> np.ndarray:
+    parts = [real_values(as_array(part), "constraints") for part in parts_of(output)]
+    return np.concatenate(parts, axis=None, dtype=float)

@@ -10,33 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxswarm.core.box import Box
+from jaxswarm.core.evaluation import Evaluation
 from jaxswarm.core.score import select
+from jaxswarm.problem import precision
 from jaxswarm.problem.bounds import precision_faults, read_bounds, round_inward
-from jaxswarm.problem.constraints import AT_MOST_ZERO
 from jaxswarm.problem.layout import as_numbers, is_traced
-from jaxswarm.problem.traced import Evaluation
+from jaxswarm.problem.precision import FLOAT64, is_staging
 from jaxswarm.running import loop
-from jaxswarm.running.job import Options, make_setup
-from jaxswarm.running.programs import float64_on_cpu, is_staging, run_compiled, working_dtype
+from jaxswarm.running.options import Options, shows_options
+from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.result import Result
+from jaxswarm.running.setup import make_setup
 from jaxswarm.running.state import Setup, State
-from jaxswarm.running.steppers import scatter, to_numpy
+from jaxswarm.running.steppers import scatter
 
 
-def init(
-    bounds: Any,
-    *,
-    policy: Any = None,
-    seed: Any = 0,
-    max_evals: int | None = None,
-    target: float | None = None,
-    patience: int | None = None,
-    x0: Any = None,
-    integrality: Any = None,
-    periodic: Any = None,
-    constrained: bool = False,
-    history: bool | int = False,
-) -> State:
+@shows_options
+def init(bounds: Any, *, constrained: bool = False, **options: Any) -> State:
     """Starts a search for `ask` and `tell`. The keywords are those of `minimize`.
 
     With `constrained=True`, `tell` takes the constraints' values too. Python or NumPy bounds give
@@ -49,13 +39,12 @@ def init(
     >>> result(state).x.round(1)
     array([1., 1.])
     """
-    keywords = {k: v for k, v in locals().items() if k not in ("bounds", "constrained")}
+    read = Options.of("init", options, own=["constrained"])
     in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(bounds))
-    in_jax = in_jax or is_traced(keywords) or is_staging()
-    dtype = working_dtype() if in_jax else np.dtype(np.float64)
-    setup = make_setup(read_bounds(bounds), Options(**keywords), dtype)
-    setup = setup.replace(constrained=bool(constrained))
-    return _call(first_state, setup, None if in_jax else _narrowed(setup.box))
+    in_jax = in_jax or is_traced(options) or is_staging()
+    dtype = precision.candidates(read.dtype, in_jax)[0]
+    setup = make_setup(read_bounds(bounds), read, dtype).showing(constraints=bool(constrained))
+    return _call(first_state, setup, None if in_jax or dtype != FLOAT64 else _narrowed(setup.box))
 
 
 def ask(state: State) -> tuple[Any, State]:
@@ -92,22 +81,20 @@ def tell(state: State, values: Any, *, constraints: Any = None, features: Any = 
         raise ValueError("pass constraints= to tell if and only if init had constrained=True")
     if (features is None) == bool(setup.policy.feature_count):
         raise ValueError("pass features= to tell if and only if the policy has n_features")
-    values, violation = _shaped(values, "values", (count,)), None
+    values = _shaped(values, "values", (count,))
     if constraints is not None:
         if any(np.result_type(leaf) == np.bool_ for leaf in jax.tree.leaves(constraints)):
             raise TypeError("constraints must be numbers that are <= 0 where feasible, not bool")
         constraints = as_numbers(constraints, "constraints")
         constraints = constraints[:, None] if constraints.ndim == 1 else constraints
-        constraints = _shaped(constraints, "constraints", (count, *constraints.shape[1:2]))
-        with np.errstate(invalid="ignore"):
-            violation = AT_MOST_ZERO.violation(constraints, jnp if traced else np)
+        constraints = _shaped(constraints, "constraints", (count, *constraints.shape[1:2])).T
     if features is not None:
         shape = (count, setup.policy.feature_count, setup.box.dimension)
         features = _shaped(features, "features", shape).transpose(1, 2, 0)
-    evaluation = Evaluation(values, violation, features)
-    return _call(
-        _told, state, evaluation if padded else scatter(evaluation, np.asarray(state.live))
-    )
+    evaluation = Evaluation(values, inequalities=constraints, features=features)
+    if not padded:
+        evaluation = scatter(evaluation, np.asarray(state.live), setup.box.dtype)
+    return _call(_told, state, evaluation)
 
 
 def result(state: State) -> Result:
@@ -152,8 +139,8 @@ def _call(function: Callable[..., Any], *inputs: Any) -> Any:
     box = (first.setup if isinstance(first, State) else first).box
     in_numpy = isinstance(box.least, np.ndarray) and box.dtype == np.float64
     if in_numpy and not is_traced(inputs) and not is_staging():
-        with float64_on_cpu():
-            return to_numpy(run_compiled(function, *inputs))
+        with precision.computing_in(FLOAT64, precision.host_device()):
+            return precision.to_numpy(run_compiled(function, *inputs))
     return run_compiled(function, *inputs)
 
 
@@ -172,7 +159,7 @@ def _checked(state: State, traced: bool) -> State:
         raise TypeError(f"state must come from init, ask or tell, not be a {type(state).__name__}")
     if np.ndim(state.asked):
         raise ValueError("state holds a batch of searches; call this under jax.vmap")
-    dtype = working_dtype() if traced else state.setup.box.dtype
+    dtype = precision.jax_dtype() if traced else state.setup.box.dtype
     if state.narrow_box is None or dtype == np.float64:
         return state
     return run_compiled(_with_narrow_box, state).replace(asked=state.asked)

@@ -1,31 +1,47 @@
-"""What a checkpoint records of its call, so that another call cannot resume it."""
+"""What a checkpoint records of its problem, so that another problem cannot resume it.
+
+Settings and `args` are compared directly, and a compiled objective by its program. Code cannot
+show whether a Python function has changed its meaning, so points are evaluated again as well.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import enum
-import hashlib
-import inspect
-import numbers
-import os
-from collections.abc import Mapping
-from typing import Any
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxswarm.problem.fingerprint import array_digest
+from jaxswarm import problem
+from jaxswarm.files.digest import digest
+from jaxswarm.problem.fingerprint import lowered_text
+from jaxswarm.problem.python import PythonObjective
 from jaxswarm.running.job import Job
 
 _GOLDEN_SHARE = (5**0.5 - 1) / 2
+_PROBE_AGREEMENT = 1e-5
+# By the bytes of a float: how far rounding may move a value, and a value near 0, which is
+# measured against a typical one.
+_ROUNDING, _ROUNDING_NEAR_ZERO = {4: 1e-3, 8: 1e-8}, {4: 1e-6, 8: 1e-13}
+# A noisy value is taken for the same if it lies within this many ranges of a few fresh ones.
+_NOISE_RANGES, _MOST_REPEATS = 20, 6
+
+
+class Witness(NamedTuple):
+    """A point of one row, and the value that it had."""
+
+    x: Any
+    value: Any
+    row: Any = 0
 
 
 def identity_of(job: Job) -> dict[str, Any]:
-    """Everything that a resumed call must repeat, under the name that a refusal gives it."""
+    """The problem that a resumed call must repeat, under the names that a refusal gives it."""
     setup, arguments = job.setup, job.arguments
     parts = jax.tree.leaves_with_path(setup.layout.unflatten(setup.box.least[:, 0]))
-    return {
-        "precision (jit or x64)": str(setup.box.dtype),
+    identity = {
+        "precision": str(setup.box.dtype),
         "bounds": [
             setup.box.least,
             setup.box.most,
@@ -33,54 +49,58 @@ def identity_of(job: Job) -> dict[str, Any]:
         ],
         "integrality": setup.box.integral,
         "periodic": setup.box.periodic,
-        "seed": setup.seed,
         "x0": setup.x0,
-        "args": data_digest([arguments.rebuild(arguments.data), arguments.rows]),
+        "args": digest([arguments.original, arguments.axes], with_code=False),
         "constraints": [[c.lower, c.upper, c.matrix] for c in job.functions.constraints],
-        "gradient": setup.has_gradient,
-        "policy": setup.policy,
+        "equality_tolerance": job.options.equality_tolerance,
+        "gradient": "gradient" in setup.shows,
     }
+    if job.objective is not None and not job.objective.plain.is_foreign:
+        program = lowered_text(job.objective.plain.jaxpr), job.objective.plain_constants
+        identity[f"code or closed-over data in fun {_tracer()}"] = digest(program, with_code=False)
+    return identity
 
 
-def data_digest(value: Any, parents: tuple[int, ...] = ()) -> str:
-    """A hash of contents that is the same in every process. Code counts by its name alone."""
-    if value is None or isinstance(value, enum.Enum | numbers.Number | str | bytes | range):
-        text = str(value)
-    elif isinstance(value, os.PathLike):
-        text = str(os.fspath(value))
-    elif isinstance(value, type) or inspect.ismodule(value) or inspect.isroutine(value):
-        text = getattr(value, "__name__", "")
-    elif isinstance(value, jax.Array | np.ndarray) and value.dtype != object:
-        text = array_digest(value)
-    elif id(value) in parents:
-        text = "cycle"
-    else:
-        digests = [data_digest(part, (*parents, id(value))) for part in _contents(value)]
-        unordered = isinstance(value, Mapping | set | frozenset)
-        text = " ".join(sorted(digests) if unordered else digests)
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+@functools.cache
+def _tracer() -> str:
+    """Names the code that turns a function into a program. Another's programs are not compared."""
+    sources = [path.read_bytes() for path in sorted(Path(problem.__file__).parent.glob("*.py"))]
+    backend = jax.default_backend()
+    return f"(on {backend}, JAX {jax.__version__}, build {digest(sources, with_code=False)[:6]})"
 
 
-def _contents(value: Any) -> list[Any]:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, list | tuple | set | frozenset):
-        return list(value)
-    if isinstance(value, np.ndarray):
-        return [value.shape, *value.flat]
-    if hasattr(value, "__array__"):  # A table counts with the names of its columns.
-        return [np.asarray(value), list(getattr(value, "columns", ()))]
-    if dataclasses.is_dataclass(value):
-        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.compare}
-    else:  # Private attributes are mostly caches, handles and locks.
-        fields = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
-    return [type(value).__name__, fields]
+def first_witness(job: Job) -> Witness:
+    point = np.asarray(job.setup.box.spread_points(1))
+    return Witness(point[:, 0], job.evaluate(point).value[0])
+
+
+def changed_value(job: Job, witnesses: list[Witness]) -> str | None:
+    """Words for the first witness whose value neither rounding nor noise can account for."""
+    witnesses = [each for each in witnesses if np.isfinite(each.value)]
+    width = job.setup.box.dtype.itemsize
+    typical = max((abs(float(each.value)) for each in witnesses), default=0)
+    if len(witnesses) == 1 and job.objective is not None:
+        typical = np.nanmax([typical, abs(first_witness(job).value)])
+    for x, value, row in witnesses:
+        rounding = _ROUNDING[width] * abs(value) + _ROUNDING_NEAR_ZERO[width] * typical
+        fresh: list[float] = []
+        while not _accounts_for(value, fresh, rounding):
+            if len(fresh) == _MOST_REPEATS:
+                return f"fun or args: a point whose value was {value} now has {fresh[0]}"
+            fresh.append(float(job.evaluate(x[:, None], int(row)).value[0]))
+    return None
+
+
+def _accounts_for(value: float, fresh: list[float], rounding: float) -> bool:
+    finite = [each for each in fresh if np.isfinite(each)]
+    noise = _NOISE_RANGES * np.ptp(finite or [0])
+    return any(abs(each - value) <= rounding + noise for each in finite)
 
 
 def probe_constraints(job: Job) -> np.ndarray | None:
     """The constraint functions' values at one fixed point, which tell one from another."""
     box, arguments = job.setup.box, job.arguments
-    called = [(c.function, c.takes_args) for c in job.functions.constraints if c.function]
+    called = [constraint for constraint in job.functions.constraints if constraint.function]
     if not called:
         return None
     share = np.arange(1, box.dimension + 1)[:, None] * _GOLDEN_SHARE % 1
@@ -88,20 +108,19 @@ def probe_constraints(job: Job) -> np.ndarray | None:
     if box.integral is not None:
         point = np.where(box.integral, np.round(point), point)
     flat = point[:, 0].astype(box.dtype)
-    arrays = arguments.data | {index: rows[0] for index, rows in arguments.rows.items()}
 
-    def outputs(flat: Any, arrays: dict[int, Any]) -> list[Any]:
-        args, unflatten = arguments.rebuild(arrays), job.functions.layout.unflatten
-        return [g(unflatten(flat.copy()), *(args if takes else ())) for g, takes in called]
+    def values() -> np.ndarray:
+        if job.objective is not None:
+            return np.concatenate(job.constraint_values(called, flat))
+        python = PythonObjective(job.functions)
+        return np.concatenate(python.constraint_values(called, flat[None], args, {}), axis=None)
 
-    evaluate = jax.jit(outputs) if job.options.jit else outputs
-    first, second = (
-        np.concatenate(jax.tree.leaves(evaluate(flat, arrays)), axis=None) for _ in range(2)
-    )
+    args = arguments.of_row(0)
+    first, second = values(), values()
     return first if np.array_equal(first, second) else None  # Noisy ones cannot be told apart.
 
 
 def probes_differ(now: np.ndarray | None, saved: np.ndarray | None) -> bool:
     if now is None or saved is None:
         return False
-    return now.shape != saved.shape or not np.allclose(now, saved, rtol=1e-5, atol=0)
+    return now.shape != saved.shape or not np.allclose(now, saved, _PROBE_AGREEMENT, atol=0)

@@ -1,61 +1,52 @@
-"""Checks a call's options and turns them into the inputs of the loop."""
+"""A checked call: its precision, its setup and its traced functions."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxswarm.core.box import Box
-from jaxswarm.core.policy import Policy
+from jaxswarm.core.evaluation import Evaluation
+from jaxswarm.problem import crosscheck, precision
 from jaxswarm.problem.arguments import Arguments, read_arguments
-from jaxswarm.problem.bounds import make_box, read_bounds, round_up
-from jaxswarm.problem.constraints import read_constraints
-from jaxswarm.problem.layout import Layout, as_numbers, is_key, is_traced
-from jaxswarm.problem.traced import Functions, TracedObjective, trace_objective
-from jaxswarm.running.policy_files import resolve_policy
-from jaxswarm.running.programs import is_staging, working_dtype
+from jaxswarm.problem.bounds import read_bounds
+from jaxswarm.problem.constraints import (
+    TOLERANCE_SAMPLES,
+    Constraint,
+    equality_tolerances,
+    read_constraints,
+)
+from jaxswarm.problem.functions import Functions
+from jaxswarm.problem.layout import as_numbers, is_traced
+from jaxswarm.problem.program import Program
+from jaxswarm.problem.python import PythonObjective
+from jaxswarm.problem.traced import (
+    TracedObjective,
+    constraint_values,
+    trace_equalities,
+    trace_objective,
+)
+from jaxswarm.running.options import Options
+from jaxswarm.running.programs import run_compiled
+from jaxswarm.running.setup import make_setup
 from jaxswarm.running.state import Setup
 
-MOST_EVALS = 2_000_000_000
-MOST_HISTORY = 1_000_000
-_DEFAULT_HISTORY = 10_000
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """The keywords of `minimize`, which documents them."""
-
-    policy: Any = None
-    args: Any = ()
-    seed: Any = 0
-    max_evals: Any = None
-    target: Any = None
-    patience: Any = None
-    x0: Any = None
-    integrality: Any = None
-    periodic: Any = None
-    constraints: Any = None
-    features: Callable[..., Any] | None = None
-    gradient: bool | str = "auto"
-    jit: bool = True
-    workers: Any = None
-    vectorized: bool = False
-    callback: Callable[..., Any] | None = None
-    progress: bool = False
-    history: bool | int = False
-    checkpoint: Any = None
-    resume: bool = False
+_TWO_WIDTHS = (
+    ("float32", "float64"),
+    ("int32", "int64"),
+    ("complex64", "complex128"),
+    ("f32", "f64"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A checked call. `objective` is None with jit=False."""
+    """`objective` is None with jit=False."""
 
     options: Options
     setup: Setup
@@ -63,12 +54,110 @@ class Job:
     arguments: Arguments
     objective: TracedObjective | None
     traced: bool  # Whether it runs inside one of the user's JAX transformations.
+    as_jax: bool = False  # Whether its results are JAX arrays.
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """JAX's settings for this job, and the cure for an error that a callback raises."""
+        try:
+            device = None if self.options.jit else precision.host_device()
+            with precision.computing_in(self.setup.box.dtype, device):
+                yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "throw=False" in str(error) or "equinox" in str(error).lower():
+                raise ValueError(
+                    "a solver inside fun raised an error at one of the points tried. Pass "
+                    "throw=False to it (as to diffrax.diffeqsolve), so that it returns a value "
+                    "that is not finite there, which ranks last"
+                ) from error
+            raise
+
+    def delivered(self, tree: Any) -> Any:
+        return jax.device_put(tree) if self.as_jax else precision.to_numpy(tree)
+
+    def evaluate(self, points: np.ndarray, row: int = 0) -> Evaluation:
+        """The functions at some columns, outside any search."""
+        if self.objective is None:
+            objective = PythonObjective(self.functions, vectorized=self.options.vectorized)
+            return objective.evaluate(points.T, self.arguments.of_row(row), {})
+        data = {index: rows[row] for index, rows in self.arguments.rows.items()}
+        plain = self.objective.replace(differentiated=None, differentiated_constants=None)
+        return jax.device_get(run_compiled(_evaluate, plain, data, points))
+
+    def constraint_values(self, constraints: list[Constraint], flat: np.ndarray) -> list[Any]:
+        """What some compiled constraints return at a point, for the first row."""
+        arguments = self.arguments
+
+        def at(flat: jax.Array, arrays: Any, by_name: bool) -> list[jax.Array]:
+            args = arguments.rebuild(arrays, by_name)
+            return constraint_values(constraints, flat, self.setup.layout.unflatten(flat), args)
+
+        inputs = flat, arguments.data | {i: rows[0] for i, rows in arguments.rows.items()}
+        try:
+            return jax.jit(at, static_argnums=2)(*inputs, False)
+        except (TypeError, AttributeError, IndexError):
+            return jax.jit(at, static_argnums=2)(*inputs, True)
 
 
-def make_job(fun: Callable[..., Any], bounds: Any, options: Options, in_axes: Any = None) -> Job:
-    _check_modes(fun, options)
-    dtype = working_dtype() if options.jit else np.dtype(np.float64)
+def _evaluate(objective: TracedObjective, row: Any, points: jax.Array) -> Evaluation:
+    return objective.evaluate(row, points, False)
+
+
+def make_job(
+    fun: Callable[..., Any], bounds: Any, options: Options, in_axes: Any = None, devices: Any = None
+) -> Job:
+    """The job in the first precision that its functions can be traced in."""
+    if not callable(fun):
+        raise TypeError(f"fun must be a function of one point, not {type(fun).__name__}")
+    options.check_modes()
+    transformed = options.jit and precision.is_transformed()
+    dtypes = precision.candidates(options.dtype, transformed, devices)
+    errors: list[Exception] = []
+    for dtype in dtypes if options.jit else dtypes[:1]:
+        try:
+            with precision.computing_in(dtype):
+                job = _job_in(dtype, fun, bounds, options, in_axes)
+            as_jax = transformed or (options.jit and dtype == precision.FLOAT32)
+            return dataclasses.replace(job, as_jax=as_jax)
+        except (TypeError, ValueError) as error:
+            errors.append(error)
+            if not _mixes_precisions(errors[0]):
+                break
+    # If float32 gets past the trace, what it refuses is the thing to mend.
+    raise errors[-1] if not _mixes_precisions(errors[-1]) else errors[0]
+
+
+def _mixes_precisions(error: BaseException) -> bool:
+    """Whether it names a type in both widths, as JAX does of a carry or branches that differ."""
+    ours = precision.FLOAT64_REMEDY in str(error)
+    return not ours and any(all(name in str(error) for name in pair) for pair in _TWO_WIDTHS)
+
+
+def _job_in(dtype: np.dtype, fun: Any, bounds: Any, options: Options, in_axes: Any) -> Job:
     setup = make_setup(read_bounds(bounds), options, dtype)
+    functions = _read_functions(fun, options, setup)
+    arguments = read_arguments(options.args, in_axes, dtype if options.jit else None)
+    setup = setup.showing(
+        constraints=bool(functions.constraints), equalities=bool(functions.with_equalities)
+    )
+    objective = None
+    if options.jit:
+        objective = trace_objective(functions, arguments, dtype)
+        objective, setup = _with_slopes(objective, setup, options.gradient)
+    traced = is_traced((setup, objective, arguments.rows)) or precision.is_staging()
+    if traced or is_traced(arguments.data):
+        options.refuse_python()
+    job = Job(options, setup, functions, arguments, objective, traced)
+    if objective is not None and not is_traced((setup.box, objective, arguments.rows)):
+        points = np.asarray(setup.box.spread_points(crosscheck.POINTS))
+        with jax.core.eval_context():
+            crosscheck.crosscheck(
+                functions, arguments, objective, points, lambda row: job.evaluate(points, row)
+            )
+    return dataclasses.replace(job, setup=setup.replace(tolerance=_tolerances(job)))
+
+
+def _read_functions(fun: Any, options: Options, setup: Setup) -> Functions:
     policy, layout = setup.policy, setup.layout
     if (options.features is None) != (policy.feature_count == 0):
         raise ValueError(
@@ -82,160 +171,48 @@ def make_job(fun: Callable[..., Any], bounds: Any, options: Options, in_axes: An
             "constraints: a LinearConstraint's columns have no order when the bounds are a dict "
             "or other pytree; write the constraint as a function"
         )
-    functions = Functions(fun, constraints, options.features, policy.feature_count, layout)
-    arguments = read_arguments(options.args, in_axes, dtype if options.jit else None)
-    objective = None
-    if options.jit:
-        gradient = policy.uses_gradient and options.gradient
-        objective = trace_objective(functions, arguments, dtype, gradient)
-    setup = setup.replace(
-        constrained=bool(constraints),
-        has_equality=any(constraint.has_equality for constraint in constraints),
-        has_gradient=objective is not None and objective.differentiated is not None,
-    )
-    traced = is_traced((setup, objective, arguments.data, arguments.rows)) or is_staging()
-    if traced:
-        refuse_python_options(options)
-    return Job(options, setup, functions, arguments, objective, traced)
+    return Functions(fun, constraints, options.features, policy.feature_count, layout)
 
 
-def refuse_python_options(options: Options) -> None:
-    """For a call inside one of the user's JAX transformations."""
-    given = [name for name in ("callback", "progress", "checkpoint") if getattr(options, name)]
-    for name in given if options.jit else ["jit=False"]:
-        raise ValueError(f"{name} needs Python, so it cannot run inside jax.jit or vmap")
+def _with_slopes(
+    objective: TracedObjective, setup: Setup, gradient: bool | str
+) -> tuple[TracedObjective, Setup]:
+    possible = {"gradient"} | ({"constraint slopes"} if setup.constrained else set())
+    wanted = setup.policy.slopes(setup.shows | possible) & possible if gradient else frozenset()
+    # The objective may have a gradient though a constraint has none.
+    for slopes in filter(None, dict.fromkeys([wanted, wanted & {"gradient"}])):
+        try:
+            objective = objective.with_slopes(slopes, insist=gradient is True)
+            return objective, setup.replace(shows=setup.shows | slopes)
+        except ValueError as error:
+            if gradient is True:
+                raise TypeError(
+                    f"gradient=True, but JAX cannot differentiate fun; pass 'auto'. {error}"
+                ) from error
+    return objective, setup
 
 
-def _check_modes(fun: Any, options: Options) -> None:
-    if not callable(fun):
-        raise TypeError(f"fun must be a function of one point, not {type(fun).__name__}")
-    for name in ("callback", "features"):
-        if getattr(options, name) is not None and not callable(getattr(options, name)):
-            raise TypeError(f"{name} must be a function")
-    if options.gradient != "auto" and not isinstance(options.gradient, bool):
-        raise ValueError(f"gradient must be 'auto', True or False, not {options.gradient!r}")
-    parallel = options.workers not in (None, 1)
-    for wrong, complaint in (
-        (options.jit and parallel, "workers call fun from Python; pass jit=False too"),
-        (options.jit and options.vectorized, "vectorized needs jit=False; JAX vectorises itself"),
-        (parallel and options.vectorized, "pass workers or vectorized=True, not both"),
-        (not options.jit and options.gradient is True, "gradient=True needs JAX; drop jit=False"),
-        (options.resume and options.checkpoint is None, "resume=True needs a checkpoint path"),
-    ):
-        if wrong:
-            raise ValueError(complaint)
+def _tolerances(job: Job) -> Any:
+    given, constraints = job.options.equality_tolerance, job.functions.with_equalities
+    if given is not None:
+        given = as_numbers(given, "equality_tolerance")
+        if given.ndim or not (is_traced(given) or 0 <= given < np.inf):
+            raise ValueError(f"equality_tolerance must be one number, 0 or more, not {given}")
+    if not constraints:
+        return None
+    points = job.setup.box.spread_points(TOLERANCE_SAMPLES if given is None else 1)
+    if job.objective is None:
+        objective = PythonObjective(job.functions)
+        samples = objective.constraint_values(constraints, np.asarray(points).T, (), {})
+        samples = [values.astype(points.dtype) for values in samples]
+    else:
+        program, constants = trace_equalities(job.functions, points)
+        samples = run_compiled(_sample, constants, points, program=program)
+    if is_traced((samples, given)):
+        return equality_tolerances(constraints, samples, given, jnp)
+    with np.errstate(all="ignore"):
+        return equality_tolerances(constraints, jax.device_get(samples), given, np)
 
 
-def make_setup(limits: tuple[Layout, Any, Any], options: Options, dtype: np.dtype) -> Setup:
-    """Everything but the user's functions. Concrete inputs become NumPy arrays."""
-    layout, lower, upper = limits
-    box = make_box(layout, lower, upper, options.integrality, options.periodic, dtype)
-    default_evals = min(1000 * max(layout.dimension, 2), MOST_EVALS)
-    max_evals = read_count(options.max_evals, "max_evals", default_evals)
-    known_evals = None if is_traced(max_evals) else int(max_evals)
-    policy = prepare_policy(options.policy, layout.dimension, known_evals or default_evals, dtype)
-    x0 = None if options.x0 is None else _read_starts(options.x0, limits, box)
-    if x0 is not None and known_evals is not None and x0.shape[1] > known_evals:
-        raise ValueError(f"x0 holds {x0.shape[1]} points, more than max_evals={known_evals}")
-    history_size, stride = _history_grid(options.history, max_evals, policy.n_points)
-    seed, valid = read_seed(options.seed)
-    return Setup(
-        policy=policy,
-        box=box,
-        seed=seed,
-        x0=x0,
-        max_evals=max_evals,
-        target=_read_target(options.target, dtype),
-        patience=read_count(options.patience, "patience", np.iinfo(np.int32).max),
-        valid=valid,
-        history_stride=stride,
-        layout=layout,
-        history_size=history_size,
-    )
-
-
-def prepare_policy(policy: Any, dimension: int, max_evals: int, dtype: np.dtype) -> Policy:
-    """The policy with its sizes set and its Python numbers as arrays of the search's type."""
-
-    def as_array(leaf: Any) -> Any:
-        array = leaf if is_traced(leaf) else np.asarray(leaf)
-        if not is_traced(leaf) and (array.dtype.kind not in "biuf" or np.isnan(array).any()):
-            raise ValueError(f"policy: its settings and weights must be numbers, not {leaf!r}")
-        # A Python int is a coefficient, as in `inertia=1`. Weights stay float32.
-        return array.astype(dtype) if type(leaf) is int or array.dtype == np.float64 else array
-
-    return jax.tree.map(as_array, resolve_policy(policy).prepare(dimension, max_evals))
-
-
-def read_count(value: Any, name: str, default: int, most: int = MOST_EVALS) -> Any:
-    """A positive int32. Whole floats such as 1e5 are welcome."""
-    if value is None:
-        return np.int32(default)
-    if is_traced(value):
-        if np.shape(value):
-            raise ValueError(f"{name} must be one number, not shape {np.shape(value)}")
-        return jnp.asarray(value, jnp.int32)
-    number = as_numbers(value, name)
-    if isinstance(value, bool) or number.ndim or not 1 <= number <= most or number % 1:
-        raise ValueError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
-    return np.int32(number)
-
-
-def read_seed(seed: Any) -> tuple[Any, Any]:
-    """The two 32-bit words of a seed, and whether it is valid."""
-    if is_key(seed):
-        seed = jax.random.key_data(seed)
-    if getattr(seed, "shape", None) == (2,) and seed.dtype == np.uint32:
-        return (seed if is_traced(seed) else np.asarray(seed)), np.True_
-    whole = getattr(seed, "shape", None) == () and seed.dtype.kind in "iu"
-    if whole and is_traced(seed):
-        high = seed >> 32 if seed.dtype.itemsize == 8 else jnp.zeros_like(seed)
-        return jnp.stack([high, seed]).astype(np.uint32), seed >= 0
-    if not (whole or isinstance(seed, numbers.Integral)):
-        raise TypeError(f"seed must be one integer or one default JAX key, not {seed!r}")
-    if not 0 <= int(seed) < 2**64:
-        raise ValueError(f"seed must be from 0 to 2**64 - 1, not {seed}")
-    return np.array(divmod(int(seed), 2**32), np.uint32), np.True_
-
-
-def _read_target(target: Any, dtype: np.dtype) -> Any:
-    value = as_numbers(-np.inf if target is None else target, "target")
-    if value.ndim or (not is_traced(value) and np.isnan(value)):
-        raise ValueError(f"target must be one number, not {target!r}")
-    return value.astype(dtype) if is_traced(value) else -round_up(-value, dtype)
-
-
-def _read_starts(x0: Any, limits: tuple[Layout, Any, Any], box: Box) -> Any:
-    layout, lower, upper = limits
-    points = layout.flatten_points(x0, "x0")
-    if is_traced((points, lower)):
-        starts = points.T.astype(box.dtype)
-        # A start on a wall as the user wrote it may lie one rounding outside the box.
-        inside = jnp.clip(starts, box.least, box.most)
-        near = abs(starts - inside) <= 2 * float(np.finfo(box.dtype).eps) * abs(inside)
-        return jnp.where(near, inside, starts)
-    # A float32 result may rest on a fixed variable's limit as float32 rounds it.
-    inside = ((lower <= points) & (points <= upper)) | (points == box.least.T)
-    whole = True if box.integral is None else ~box.integral.T | (points == np.round(points))
-    for row, index in np.argwhere(~(inside & whole))[:1]:
-        raise ValueError(
-            f"x0 has {layout.describe(index)} = {points[row, index]}, which must be "
-            f"{'inside' if not inside[row, index] else 'a whole number in'} its bounds "
-            f"({lower[index]}, {upper[index]})"
-        )
-    return np.clip(points.T.astype(box.dtype), box.least, box.most)
-
-
-def _history_grid(history: Any, max_evals: Any, per_step: int) -> tuple[int, Any]:
-    is_switch = history is None or isinstance(history, bool | np.bool_)
-    if is_switch and not history:
-        return 0, np.int32(1)
-    if is_traced(history):
-        raise TypeError("history fixes the shape of the result, so it cannot be traced")
-    if not is_switch:
-        size = int(read_count(history, "history", 0, MOST_HISTORY))
-        return size, (max_evals - 1) // size + 1
-    if is_traced(max_evals):
-        raise ValueError("history=True needs a concrete max_evals; give a number of entries")
-    stride = per_step * -(-int(max_evals) // (per_step * _DEFAULT_HISTORY))
-    return -(-int(max_evals) // stride), np.int32(stride)
+def _sample(constants: Any, points: jax.Array, *, program: Program) -> Any:
+    return program(constants, points)

@@ -5,24 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxswarm.core.policy import Decision, Feedback, Search
+from jaxswarm.core.archive import Archive
+from jaxswarm.core.evaluation import Evaluation
+from jaxswarm.core.policy import SLOPES, Decision, Feedback, Search
 from jaxswarm.core.score import Score, select, take
+from jaxswarm.core.stages import Stage, Staging
 from jaxswarm.core.stream import Stream
 from jaxswarm.problem.bounds import precision_faults
-from jaxswarm.problem.traced import Evaluation
 from jaxswarm.running.result import Result, Status, Timeline
-from jaxswarm.running.state import Batch, History, Run, Setup, Tally
+from jaxswarm.running.state import Batch, History, Run, Setup, Tally, stored
 
-Evaluate = Callable[[Array, Array], Evaluation]
+Evaluate = Callable[[Array, Array | bool], Evaluation]
 
 # With equalities, a violation typical of the first swarm is forgiven at first. The slack falls as
 # this power of what is left of this share of the budget (Takahama and Sakai's epsilon level).
 _SLACK_POWER, _SLACK_SHARE = 6, 0.7
+_MOST_MASKED = 32  # Up to this length, a mask over all pairs or entries beats a loop or a scatter.
 
 
 def start(setup: Setup, row: Any = 0, run: Any = 0, earlier: Tally | None = None) -> Run:
@@ -38,43 +40,45 @@ def start(setup: Setup, row: Any = 0, run: Any = 0, earlier: Tally | None = None
         n_nonfinite=zero,
         improved_at=zero,
         status=zero,
-        first_violation=jnp.zeros_like(infinity) if setup.has_equality else None,
+        varied=jnp.bool_(False),
+        first_violation=jnp.zeros_like(infinity) if "equalities" in setup.shows else None,
         history=History.blank(setup.history_size, box.dtype) if setup.history_size else None,
     )
     if earlier is not None:
         tally = select(earlier.nfev > 0, earlier, tally)
     stream = Stream.from_words(*setup.seed).fold(row, run)
-    search = _view(setup, stream.fold(tally.steps, 1), tally)
-    return reopen(setup, Run(stream, tally, _strongly_typed(setup.policy.init(search))))
+    search = view(setup, Run(stream, tally, None), tally.steps, 1)
+    size = setup.policy.archive_size(search)
+    archive = Archive.empty(size, box.least, tally.best) if size else None
+    memory = setup.policy.init(search.replace(archive=archive))
+    return reopen(setup, Run(stream, tally, stored(memory), archive))
 
 
 def reopen(setup: Setup, run: Run) -> Run:
     """Judges afresh whether the search goes on, as its limits may have changed."""
-    status = _status(setup, run.tally, run.memory)
+    status = _status(setup, run.tally, run.recalled)
     status = jnp.where(_is_valid(setup), status, int(Status.INVALID_INPUT))
     return run.replace(tally=run.tally.replace(status=status))
 
 
-def propose(setup: Setup, run: Run) -> Batch:
-    """Asks the policy, and holds its answer to the bounds, `x0` and the budget."""
-    tally, count = run.tally, setup.policy.n_points
-    proposal = setup.policy.ask(run.memory, _view(setup, run.stream.fold(tally.steps), tally))
-    chex.assert_shape(
-        proposal.points,
-        (setup.box.dimension, count),
-        custom_message="policy.ask must return points of shape (dimension, n_points)",
-        exception_type=ValueError,
-    )
+def propose(setup: Setup, run: Run, stage: Stage | None = None) -> Batch:
+    """Asks the policy, or one stage of it, and holds the answer to the bounds, `x0` and budget."""
+    tally, ask = run.tally, stage.ask if stage and stage.ask else setup.policy.ask
+    proposal = ask(run.recalled, view(setup, run, tally.steps))
+    shape, whole = proposal.points.shape, (setup.box.dimension, setup.policy.n_points)
+    if shape != whole and (stage is None or shape[:-1] != whole[:1] or shape[-1] > whole[1]):
+        raise ValueError(
+            f"policy.ask must return points of shape (dimension, n_points) = {whole}, not {shape}"
+        )
     points = setup.box.confine(proposal.points.astype(setup.box.dtype))
-    column = lax.iota(jnp.int32, count)
-    wants_gradient = jnp.logical_and(proposal.wants_gradient, setup.has_gradient)
-    live = proposal.live
-    if setup.x0 is not None:
+    column, live = lax.iota(jnp.int32, shape[1]), proposal.live
+    wants_gradient = bool(setup.shows & SLOPES) and proposal.wants_gradient
+    if setup.x0 is not None and (stage is None or stage.opens):
         starts = setup.x0.shape[1]
         given = column < starts - tally.nfev
         points = jnp.where(given, take(setup.x0, jnp.where(given, tally.nfev + column, 0)), points)
         live = None if live is None else live | given
-        wants_gradient &= tally.nfev >= starts
+        wants_gradient = wants_gradient is not False and wants_gradient & (tally.nfev >= starts)
     left = jnp.where(tally.status == 0, setup.max_evals - tally.nfev, 0)
     if live is None:
         live = column < left
@@ -82,46 +86,81 @@ def propose(setup: Setup, run: Run) -> Batch:
         # Every step spends something, so that no policy can stall the loop. The very first
         # column stands as `x` until a value is finite, so it must be evaluated.
         live |= (column == 0) & (wants_gradient | ~live.any() | (tally.nfev == 0))
-        live &= ((column[:, None] < column) & live[:, None]).sum(0, dtype=jnp.int32) < left
-    if setup.has_gradient:
-        live &= ~wants_gradient | (column == 0)
-    return Batch(points, live, wants_gradient)
+        live &= _count_before(live) < left
+    if wants_gradient is not False:
+        live &= jnp.logical_not(wants_gradient) | (column == 0)
+    return Batch(points, live, wants_gradient, proposal.tags)
 
 
 def absorb(
-    setup: Setup, run: Run, batch: Batch, evaluation: Evaluation
+    setup: Setup, run: Run, batch: Batch, evaluation: Evaluation, stage: Stage | None = None
 ) -> tuple[Run, Decision | None]:
-    """Books the values of a batch and tells the policy."""
-    usable = batch.live & jnp.isfinite(evaluation.value)
-    if evaluation.violation is not None:
-        usable &= jnp.isfinite(evaluation.violation)
-    score = Score(evaluation.value, evaluation.violation)
-    score = select(usable, score, score.worst())
-    tally = _book(setup, run.tally, batch, score)
-    feedback = Feedback(batch.points, batch.live, score, evaluation.gradient, evaluation.features)
-    search = _view(setup, run.stream.fold(run.tally.steps), tally)
-    memory, decision = setup.policy.tell(run.memory, feedback, search)
-    tally = tally.replace(status=_status(setup, tally, memory))
+    """Books the values of a batch and tells the policy, or one stage of it."""
+    score, before = evaluation.score(setup.tolerance, batch.live), run
+    archive = run.archive and run.archive.add(setup.box.snap(batch.points), score, batch.live)
+    run = run.replace(tally=_book(setup, run.tally, batch, score), archive=archive)
+    feedback = Feedback(batch.points, batch.live, score, evaluation, batch.tags)
+    news = run.recalled, feedback, view(setup, run, before.tally.steps)
+    tell = stage and stage.tell
+    memory, decision = (tell(*news), None) if tell else setup.policy.tell(*news)
+    tally = run.tally.replace(status=_status(setup, run.tally, memory))
     if tally.history is not None:
-        nit, choice = setup.policy.iterations(memory, tally.steps), setup.policy.choice(run.memory)
+        nit, choice = (
+            setup.policy.iterations(memory, tally.steps),
+            setup.policy.choice(run.recalled),
+        )
         tally = tally.replace(history=_record(setup, tally, nit, choice))
-    return Run(run.stream, tally, _strongly_typed(memory)), decision
+    return run.replace(tally=tally, memory=stored(memory)), decision
 
 
-def step(setup: Setup, run: Run, evaluate: Evaluate) -> tuple[Run, Decision | None]:
+def step(
+    setup: Setup, run: Run, evaluate: Evaluate, stage: Stage | None = None
+) -> tuple[Run, Decision | None]:
     """Ask, evaluate, tell."""
-    batch = propose(setup, run)
-    return absorb(setup, run, batch, evaluate(setup.box.snap(batch.points), batch.wants_gradient))
+    batch = propose(setup, run, stage)
+    evaluation = evaluate(setup.box.snap(batch.points), batch.wants_gradient)
+    return absorb(setup, run, batch, evaluation, stage)
 
 
-def advance(setup: Setup, run: Run, evaluate: Evaluate, until_step: Any = None) -> Run:
-    """Steps until the search stops, or has taken `until_step` steps in all."""
+def staging(setup: Setup, run: Run, split: bool) -> Staging:
+    return setup.policy.staging(view(setup, run, run.tally.steps), split)
+
+
+def is_unsettled(run: Run, stage: Stage) -> Array:
+    return jnp.bool_(False) if stage.unsettled is None else stage.unsettled(run.recalled)
+
+
+def settle(setup: Setup, run: Run, stage: Stage) -> Run:
+    """Does the rare work of a stage, if any is due."""
+    if stage.settle is None:
+        return run
+    inputs = run.recalled, view(setup, run, run.tally.steps - 1)
+    memory = lax.cond(is_unsettled(run, stage), stage.settle, lambda old, _: old, *inputs)
+    return run.replace(memory=stored(memory))
+
+
+def advance(setup: Setup, run: Run, evaluate: Evaluate, steps: Any = None) -> Run:
+    """Steps until the search stops, or has taken this many more steps."""
+    (stage,), first = staging(setup, run, split=False).stages, run.tally.steps
 
     def goes_on(run: Run) -> Array:
         running = run.tally.status == 0
-        return running if until_step is None else running & (run.tally.steps < until_step)
+        return running if steps is None else running & (run.tally.steps - first < steps)
 
-    return lax.while_loop(goes_on, lambda run: step(setup, run, evaluate)[0], run)
+    def steps_on(run: Run) -> Run:
+        def may_step(run: Run) -> Array:
+            return goes_on(run) & ~is_unsettled(run, stage)
+
+        return lax.while_loop(may_step, lambda run: step(setup, run, evaluate, stage)[0], run)
+
+    if stage.settle is None:
+        return steps_on(run)
+    # With the rare work outside it, the inner loop carries only what steps change.
+    return lax.while_loop(
+        lambda run: goes_on(run) | is_unsettled(run, stage),
+        lambda run: steps_on(settle(setup, run, stage)),
+        run,
+    )
 
 
 def conclude(setup: Setup, run: Run) -> Result:
@@ -131,6 +170,8 @@ def conclude(setup: Setup, run: Run) -> Result:
     failure = jnp.where(best.value == jnp.inf, int(Status.NO_FINITE_VALUE), int(Status.INFEASIBLE))
     ran_out = (tally.status == int(Status.MAX_EVALS)) | (tally.status == int(Status.PATIENCE))
     failed = ran_out & ((best.value == jnp.inf) | (violation > 0))
+    flat = ran_out & ~tally.varied & (tally.nfev > 1) & (setup.box.least < setup.box.most).any()
+    status = jnp.where(failed, failure, jnp.where(flat, int(Status.FLAT), tally.status))
     history = timeline = None
     if tally.history is not None:
         slot = lax.iota(jnp.int32, setup.history_size)
@@ -144,8 +185,8 @@ def conclude(setup: Setup, run: Run) -> Result:
         fun=best.value,
         nfev=tally.nfev,
         njev=tally.njev,
-        nit=setup.policy.iterations(run.memory, tally.steps),
-        status=jnp.where(failed, failure, tally.status).astype(jnp.int32),
+        nit=setup.policy.iterations(run.recalled, tally.steps),
+        status=status.astype(jnp.int32),
         violation=violation,
         n_nonfinite=tally.n_nonfinite,
         history=history,
@@ -153,20 +194,33 @@ def conclude(setup: Setup, run: Run) -> Result:
     )
 
 
-def _view(setup: Setup, stream: Stream, tally: Tally) -> Search:
+def view(setup: Setup, run: Run, *place: Any) -> Search:
+    """The search as a policy sees it, with the random stream of this step."""
+    tally = run.tally
     search = Search(
         box=setup.box,
-        stream=stream,
+        stream=run.stream.fold(*place),
         best_x=tally.best_x,
         best=tally.best,
         nfev=tally.nfev,
         max_evals=setup.max_evals,
-        has_gradient=setup.has_gradient,
+        tolerance=setup.tolerance,
+        archive=run.archive,
+        shows=setup.shows,
+        n_points=setup.policy.n_points,
+        n_starts=0 if setup.x0 is None else setup.x0.shape[1],
     )
     if tally.first_violation is None:
         return search
     left = jnp.maximum(1 - search.progress / _SLACK_SHARE, 0)
     return search.replace(slack=tally.first_violation * left**_SLACK_POWER)
+
+
+def _count_before(live: Array) -> Array:
+    if len(live) > _MOST_MASKED:
+        return jnp.cumsum(live, dtype=jnp.int32) - live
+    column = lax.iota(jnp.int32, len(live))
+    return ((column[:, None] < column) & live[:, None]).sum(0, dtype=jnp.int32)
 
 
 def _typical(violation: Array) -> Array:
@@ -182,18 +236,20 @@ def _book(setup: Setup, tally: Tally, batch: Batch, score: Score) -> Tally:
     improved = champion.beats(tally.best)
     spent = batch.live.sum(dtype=jnp.int32)
     failures = (batch.live & (score.value == jnp.inf)).sum(dtype=jnp.int32)
-    point = setup.box.snap(lax.dynamic_slice_in_dim(batch.points, winner, 1, 1))
-    first_violation = tally.first_violation
+    point = setup.box.snap(take(batch.points, winner[None]))
+    best = select(improved, champion, tally.best)
+    worse, first_violation = best.beats(score), tally.first_violation
     if first_violation is not None and score.violation is not None:
         first_violation = jnp.where(first_violation > 0, first_violation, _typical(score.violation))
     return tally.replace(
         best_x=jnp.where(improved | (tally.nfev == 0), point, tally.best_x),
-        best=select(improved, champion, tally.best),
+        best=best,
         steps=tally.steps + 1,
         nfev=tally.nfev + spent,
-        njev=tally.njev + batch.wants_gradient.astype(jnp.int32),
+        njev=tally.njev + jnp.asarray(batch.wants_gradient, jnp.int32),
         n_nonfinite=tally.n_nonfinite + failures,
         improved_at=jnp.where(improved, tally.nfev + spent, tally.improved_at),
+        varied=tally.varied | (improved & (tally.nfev > 0)) | (batch.live & worse).any(),
         first_violation=first_violation,
     )
 
@@ -203,11 +259,14 @@ def _record(setup: Setup, tally: Tally, nit: Array, choice: Array | int) -> Hist
     value = best.value
     if best.violation is not None:
         value = jnp.where(best.violation == 0, value, jnp.inf)
-    return jax.tree.map(
-        lambda old, new: lax.dynamic_update_index_in_dim(old, jnp.asarray(new, old.dtype), slot, 0),
-        tally.history,
-        History(value, nit, jnp.asarray(choice)),
-    )
+
+    def put(old: Array, new: Array) -> Array:
+        new = jnp.asarray(new, old.dtype)
+        if len(old) <= _MOST_MASKED:
+            return jnp.where(lax.iota(jnp.int32, len(old)) == slot, new, old)
+        return old.at[slot].set(new, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return jax.tree.map(put, tally.history, History(value, nit, jnp.asarray(choice)))
 
 
 def _status(setup: Setup, tally: Tally, memory: Any) -> Array:
@@ -237,8 +296,3 @@ def _is_valid(setup: Setup) -> Array:
     if setup.x0 is not None:
         valid &= (box.snap(jnp.clip(setup.x0, box.least, box.most)) == setup.x0).all()
     return valid & (setup.max_evals > 0) & (setup.patience > 0) & ~jnp.isnan(setup.target)
-
-
-def _strongly_typed(tree: Any) -> Any:
-    # A Python number in a policy's memory would otherwise compile the loop a second time.
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)

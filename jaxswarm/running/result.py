@@ -23,6 +23,7 @@ class Status(enum.IntEnum):
     INFEASIBLE = 6
     INVALID_INPUT = 7
     REFUSED = 8
+    FLAT = 9
 
 
 _MESSAGES = {
@@ -35,6 +36,7 @@ _MESSAGES = {
     Status.INFEASIBLE: "No feasible point was found; x is the least infeasible.",
     Status.INVALID_INPUT: "Nothing was evaluated: bounds, x0, seed or a limit is invalid.",
     Status.REFUSED: "The policy is undefined for this objective's negative values.",
+    Status.FLAT: "Every point had the same value, so x is arbitrary: does fun depend on x?",
 }
 
 

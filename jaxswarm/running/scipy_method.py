@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import warnings
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxswarm.problem.bounds import Bounds
-from jaxswarm.running.job import Options
+from jaxswarm.running.options import Options
 from jaxswarm.running.result import Result, Status
 from jaxswarm.running.single import minimize
 
@@ -102,7 +101,7 @@ def scipy_method(
 def _our_keywords(options: dict[str, Any]) -> dict[str, Any]:
     from scipy.optimize import OptimizeWarning
 
-    ours = {field.name for field in dataclasses.fields(Options)}
+    ours = set(Options.names("minimize"))
     # SciPy may gain parameters, and would pass each as None to those who do not use it.
     given = {name: value for name, value in options.items() if value is not None}
     if unknown := sorted(given.keys() - ours - _TOLERANCES):

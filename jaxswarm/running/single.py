@@ -9,46 +9,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxswarm.problem.python import PythonObjective, open_workers
+from jaxswarm.files.leaves import named_leaves
+from jaxswarm.problem.python import PythonObjective
 from jaxswarm.problem.traced import TracedObjective
+from jaxswarm.problem.workers import open_workers
 from jaxswarm.running import loop
-from jaxswarm.running.checkpoints import Opened, Saver, named_leaves, open_job, restore_leaves
-from jaxswarm.running.job import Options
+from jaxswarm.running.checkpoints import Opened, open_job
+from jaxswarm.running.identity import Witness
+from jaxswarm.running.options import Options, shows_options
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.progress import progress_bar
 from jaxswarm.running.result import Result, Status
 from jaxswarm.running.state import Run, Setup
-from jaxswarm.running.steppers import CompiledStepper, PythonStepper
-from jaxswarm.running.storage import PathLike
+from jaxswarm.running.steppers import CompiledStepper, PythonStepper, first_run
 
 _KIND = "search checkpoint"
 
 
-def minimize(
-    fun: Callable[..., Any],
-    bounds: Any,
-    *,
-    policy: Any = None,
-    args: Any = (),
-    seed: Any = 0,
-    max_evals: int | None = None,
-    target: float | None = None,
-    patience: int | None = None,
-    x0: Any = None,
-    integrality: Any = None,
-    periodic: Any = None,
-    constraints: Any = None,
-    features: Callable[..., Any] | None = None,
-    gradient: bool | str = "auto",
-    jit: bool = True,
-    workers: Any = None,
-    vectorized: bool = False,
-    callback: Callable[[Result], Any] | None = None,
-    progress: bool = False,
-    history: bool | int = False,
-    checkpoint: PathLike | None = None,
-    resume: bool = False,
-) -> Result:
+@shows_options
+def minimize(fun: Callable[..., Any], bounds: Any, **options: Any) -> Result:
     """Finds the lowest value of `fun` in a box. Works inside `jax.jit` and `jax.vmap`.
 
     Args:
@@ -66,10 +45,13 @@ def minimize(
         integrality: A mask, shaped like a point, of the whole-numbered variables.
         periodic: A mask of the variables that wrap around.
         constraints: A function `g(x, *args)` whose entries must be <= 0, SciPy's
-            `LinearConstraint` or `NonlinearConstraint`, or a list. Equalities hold within 1e-4.
+            `LinearConstraint` or `NonlinearConstraint`, or a list.
+        equality_tolerance: How far an equality may miss. Unless given it is 1e-4, or 1e-4 of how
+            much the function varies over the box if that is less.
         features: For policies with `n_features`: `features(x, *args)` returns an array that
             broadcasts to (n_features, dimension).
         gradient: Whether the policy may use `jax.grad(fun)`; "auto" if JAX can take it.
+        dtype: float64 unless given, whatever JAX's setting; `jnp.float32` is faster.
         jit: False calls the functions from Python, with float64 NumPy arrays.
         workers: With `jit=False`, a process count (-1 for every core) or an executor.
         vectorized: With `jit=False`, `fun` takes many points along a first axis.
@@ -83,17 +65,15 @@ def minimize(
     >>> [round(float(value), 2) for value in result.x]
     [1.0, 1.0, 1.0]
     """
-    keywords = {name: value for name, value in locals().items() if name not in ("fun", "bounds")}
-    opened = open_job(fun, bounds, Options(**keywords), _KIND)
+    opened = open_job(fun, bounds, Options.of("minimize", options), _KIND)
     job = opened.job
-    if job.objective is not None:
+    with job.running():
+        if job.objective is None:
+            return job.delivered(_search_in_python(opened))
         if job.traced:
             return run_compiled(whole_search, job.setup, job.objective)
-        return _drive(CompiledStepper(job.setup, job.objective, _saved_run(opened)), opened)
-    with open_workers(workers) as executor:
-        objective = PythonObjective(job.functions, executor, vectorized)
-        run = _saved_run(opened) or PythonStepper.start(job.setup)
-        return _drive(PythonStepper(job.setup, objective, job.arguments.original, run), opened)
+        stepper = CompiledStepper(job.setup, job.objective, _saved_run(opened))
+        return job.delivered(_drive(stepper, opened))
 
 
 def whole_search(setup: Setup, objective: TracedObjective) -> Result:
@@ -104,34 +84,48 @@ def whole_search(setup: Setup, objective: TracedObjective) -> Result:
 
 
 def _saved_run(opened: Opened) -> Run | None:
-    if opened.saved is None:
+    if opened.file.saved is None:
         return None
-    setup = opened.job.setup
-    with jax.enable_x64(setup.box.dtype == np.float64):
-        like = jax.eval_shape(loop.start, setup)
-    run = restore_leaves(like, opened.saved["run"], opened.job.options.checkpoint)
-    return run.replace(tally=opened.regridded(run.tally))
+    run = opened.restored_run(opened.file.saved["run"])
+    opened.check_values(Witness(run.tally.best_x[:, 0], run.tally.best.value))
+    return run
+
+
+def _search_in_python(opened: Opened) -> Result:
+    job, saved = opened.job, opened.file.saved or {}
+
+    def after_call() -> None:
+        opened.note_witness(stepper.witness)
+        opened.file.save_if_due()
+
+    run = _saved_run(opened) or first_run(job.setup)
+    with open_workers(job.options.workers, job.setup.box.dtype == np.float64) as submit:
+        hook = after_call if opened.file.path else None
+        objective = PythonObjective(job.functions, submit, job.options.vectorized, hook)
+        args = job.arguments.original
+        stepper = PythonStepper(job.setup, objective, args, run, saved.get("under way"))
+        return _drive(stepper, opened)
 
 
 def _drive(stepper: CompiledStepper | PythonStepper, opened: Opened) -> Result:
-    options = opened.job.options
+    job, options = opened.job, opened.job.options
 
     def contents() -> dict[str, Any]:
-        return opened.description | {"run": named_leaves(stepper.run), "spent": stepper.nfev}
+        state = {"run": named_leaves(stepper.run), "under way": stepper.under_way}
+        return opened.description | state | {"spent": stepper.nfev}
 
-    saver = Saver(options.checkpoint, _KIND, contents)
-    budget = int(opened.job.setup.max_evals)
-    with saver.guard(), progress_bar(options.progress, budget, "evals", stepper.nfev) as bar:
+    bar = progress_bar(options.progress, int(job.setup.max_evals), "evals", stepper.nfev)
+    with bar, opened.file.saving(contents):
         while not stepper.done:
             stepper.advance(single_step=options.callback is not None)
-            saver.save_if_due()
+            opened.file.save_if_due()
             if options.progress:
                 bar.set_postfix(best=float(stepper.run.tally.best.value), refresh=False)
                 bar.update(stepper.nfev - bar.n)
             if options.callback is not None:
                 result = stepper.result()
-                if asks_to_stop(options.callback(result)) and not stepper.done:
-                    return result.replace(status=result.status + int(Status.CALLBACK))
+                if asks_to_stop(options.callback(job.delivered(result))) and not stepper.done:
+                    return result.replace(status=np.int32(Status.CALLBACK))
     return stepper.result()
 
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxswarm.core.archive import Archive
 from jaxswarm.core.box import Box
 from jaxswarm.core.policy import Policy, static
 from jaxswarm.core.score import Score
 from jaxswarm.core.stream import Stream
-from jaxswarm.problem.layout import Layout
+from jaxswarm.problem.layout import Layout, is_key
 
 
 class Setup(struct.PyTreeNode):
@@ -29,9 +31,15 @@ class Setup(struct.PyTreeNode):
     history_stride: Array
     layout: Layout = struct.field(pytree_node=False)
     history_size: int = static(0)
-    constrained: bool = static(False)
-    has_equality: bool = static(False)
-    has_gradient: bool = static(False)
+    shows: frozenset[str] = static(frozenset())  # As in `Search`.
+    tolerance: Array | None = None  # Of each equality, as a column.
+
+    @property
+    def constrained(self) -> bool:
+        return "constraints" in self.shows
+
+    def showing(self, **things: bool) -> Setup:
+        return self.replace(shows=self.shows | {name for name, shown in things.items() if shown})
 
 
 class History(struct.PyTreeNode):
@@ -58,8 +66,28 @@ class Tally(struct.PyTreeNode):
     n_nonfinite: Array
     improved_at: Array
     status: Array
+    varied: Array  # Whether two points have had different scores.
     first_violation: Array | None
     history: History | None
+
+
+class KeyWords(struct.PyTreeNode):
+    """A JAX key in a policy's memory, as plain words that can be packed and saved."""
+
+    words: Array
+    impl: Any = static(None)
+
+
+def stored(memory: Any) -> Any:
+    """A memory as a run holds it. A Python number would compile the loop a second time."""
+
+    def store(leaf: Any) -> Any:
+        if is_key(leaf):
+            return KeyWords(jax.random.key_data(leaf), jax.random.key_impl(leaf))
+        weak = not isinstance(leaf, Array) or leaf.weak_type
+        return jnp.asarray(leaf, jnp.result_type(leaf)) if weak else leaf
+
+    return jax.tree.map(store, memory)
 
 
 class Run(struct.PyTreeNode):
@@ -68,6 +96,17 @@ class Run(struct.PyTreeNode):
     stream: Stream
     tally: Tally
     memory: Any
+    archive: Archive | None = None
+
+    @property
+    def recalled(self) -> Any:
+        """The memory as its policy made it."""
+
+        def recall(node: Any) -> Any:
+            is_words = isinstance(node, KeyWords)
+            return jax.random.wrap_key_data(node.words, impl=node.impl) if is_words else node
+
+        return jax.tree.map(recall, self.memory, is_leaf=lambda node: isinstance(node, KeyWords))
 
 
 class Batch(struct.PyTreeNode):
@@ -75,7 +114,8 @@ class Batch(struct.PyTreeNode):
 
     points: Array
     live: Array
-    wants_gradient: Array
+    wants_gradient: Array | bool
+    tags: Any = None
 
 
 class State(struct.PyTreeNode):
@@ -105,4 +145,4 @@ class State(struct.PyTreeNode):
     @property
     def memory(self) -> Any:
         """The policy's own memory, such as its particles."""
-        return self.run.memory
+        return self.run.recalled

@@ -8,15 +8,19 @@ import jax
 import numpy as np
 
 from jaxswarm.core.box import Box
+from jaxswarm.files.leaves import named_leaves, restore_leaves
+from jaxswarm.files.storage import PathLike, load_tree, save_tree
+from jaxswarm.problem import precision
 from jaxswarm.problem.bounds import read_bounds
 from jaxswarm.problem.layout import Layout
+from jaxswarm.running import loop
 from jaxswarm.running.asktell import first_state
-from jaxswarm.running.checkpoints import named_leaves, restore_leaves
+from jaxswarm.running.checkpoints import is_all_ours
+from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.state import Setup, State
-from jaxswarm.running.storage import PathLike, load_tree, save_tree
 
 _KIND = "ask/tell state"
-_ARRAYS = ("seed", "x0", "max_evals", "target", "patience", "valid", "history_stride")
+_ARRAYS = ("seed", "x0", "max_evals", "target", "patience", "valid", "history_stride", "tolerance")
 
 
 def save_state(state: State, path: PathLike) -> None:
@@ -29,7 +33,7 @@ def save_state(state: State, path: PathLike) -> None:
     point = setup.layout.unflatten(np.zeros(setup.layout.dimension, bool))
     contents = {
         "setup": {name: getattr(setup, name) for name in ("policy", *_ARRAYS)}
-        | {"history_size": setup.history_size, "constrained": setup.constrained},
+        | {"history_size": setup.history_size, "shows": sorted(setup.shows)},
         "box": named_leaves(setup.box),
         "narrow_box": named_leaves(state.narrow_box),
         "point": point if _is_plain(point) else None,
@@ -51,12 +55,19 @@ def load_state(path: PathLike, bounds: Any = None) -> State:
     else:
         leaves, structure = jax.tree.flatten(saved["point"])
         layout = Layout(structure, tuple(leaf.shape for leaf in leaves))
-    setup = Setup(**saved["setup"], box=box, layout=layout)
-    with jax.enable_x64(box.dtype == np.float64):
-        like = jax.eval_shape(first_state, setup, None)
-    run, pending, asked = restore_leaves(
-        (like.run, like.pending, like.asked), saved["search"], path
-    )
+    shows = frozenset(saved["setup"].pop("shows"))
+    setup = Setup(**saved["setup"], box=box, layout=layout, shows=shows)
+    with precision.computing_in(box.dtype, precision.host_device()):
+        new = run_compiled(first_state, setup, None)
+        run, pending, asked = restore_leaves(
+            (new.run, new.pending, new.asked),
+            saved["search"],
+            path,
+            fills=is_all_ours(setup.policy),
+        )
+        if not any(name.startswith("1/tags") for name in saved["search"]):  # Format 1 had none.
+            tags = run_compiled(loop.propose, setup, run).tags
+            pending = pending.replace(tags=precision.to_numpy(tags))
     narrow_box = Box(**saved["narrow_box"]) if saved["narrow_box"] else None
     return State(setup, run, pending, asked, narrow_box)
 

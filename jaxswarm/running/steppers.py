@@ -4,39 +4,60 @@ from __future__ import annotations
 
 import functools
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxswarm.problem.python import PythonObjective
-from jaxswarm.problem.traced import Evaluation, TracedObjective
+from jaxswarm.core.evaluation import Evaluation
+from jaxswarm.problem.python import Journal, PythonObjective
+from jaxswarm.problem.traced import TracedObjective
 from jaxswarm.running import loop
-from jaxswarm.running.programs import float64_on_cpu, host_device, program_for, run_compiled
+from jaxswarm.running.identity import Witness
+from jaxswarm.running.packing import Blocks, Packing
+from jaxswarm.running.programs import program_for, run_compiled
 from jaxswarm.running.result import Result
-from jaxswarm.running.state import Batch, Run, Setup, Tally
+from jaxswarm.running.state import Batch, Run, Setup, Tally, stored
 
 # Compiled code cannot be interrupted, so it returns to Python about this often.
 _SECONDS_PER_CALL = 0.1
+_FIRST_CALL_WORK = 2**26  # Numbers computed, before there is a time to go by.
+_MOST_GROWTH, _MOST_STEPS = 16, 2**30
 
 
-def advance(setup: Setup, run: Run, objective: TracedObjective, until_step: Array) -> Run:
-    return loop.advance(setup, run, functools.partial(objective.evaluate, {}), until_step)
+class Pace:
+    """How many steps one compiled call should take."""
+
+    def __init__(self, work_of_step: int) -> None:
+        self.steps = max(_FIRST_CALL_WORK // work_of_step, 1)
+
+    def took(self, steps: int, seconds: float) -> None:
+        affordable = steps * _SECONDS_PER_CALL / (seconds + 1e-6)
+        self.steps = int(np.clip(affordable, 1, min(self.steps * _MOST_GROWTH, _MOST_STEPS)))
+
+
+def first_run(setup: Setup, row: int = 0, run: int = 0, earlier: Tally | None = None) -> Run:
+    return run_compiled(loop.start, setup, np.int32(row), np.int32(run), earlier)
+
+
+def advance(setup: Setup, run: Run, objective: TracedObjective, steps: Array) -> tuple[Run, Result]:
+    run = loop.advance(setup, run, functools.partial(objective.evaluate, {}), steps)
+    return run, loop.conclude(setup, run)
 
 
 class CompiledStepper:
     """Runs many steps a call. One program does it, so where it pauses changes nothing."""
 
+    under_way = None
+
     def __init__(self, setup: Setup, objective: TracedObjective, run: Run | None) -> None:
-        self.setup, self.objective = jax.device_put((setup, objective))
-        if run is None:
-            self.run = run_compiled(loop.start, self.setup)
-        else:
-            self.run = run_compiled(loop.reopen, self.setup, run)
-        self.program = program_for(advance, self.setup, self.run, self.objective, np.int32(0))
-        self.stride = 1
+        self.pace = Pace(objective.work(setup.policy.n_points))
+        self.setup, self.objective = setup, objective = jax.device_put((setup, objective))
+        self.run = first_run(setup) if run is None else run_compiled(loop.reopen, setup, run)
+        self.program = program_for(advance, setup, self.run, objective, np.int32(0), alone=True)
+        self.latest: Result | None = None
 
     @property
     def done(self) -> bool:
@@ -47,121 +68,116 @@ class CompiledStepper:
         return int(self.run.tally.nfev)
 
     def advance(self, single_step: bool) -> None:
-        until = np.int32(min(int(self.run.tally.steps) + self.stride, np.iinfo(np.int32).max))
-        began = time.monotonic()
-        self.run = jax.block_until_ready(self.program(self.setup, self.run, self.objective, until))
-        if not single_step:
-            growth = _SECONDS_PER_CALL / (time.monotonic() - began + 1e-6)
-            self.stride = max(int(self.stride * min(growth, 64)), 1)
+        steps, began = np.int32(1 if single_step else self.pace.steps), time.monotonic()
+        compiles = self.latest is None
+        outputs = self.program(self.setup, self.run, self.objective, steps)
+        began = time.monotonic() if compiles and not outputs[1].fun.is_ready() else began
+        self.run, self.latest = jax.block_until_ready(outputs)
+        self.pace.took(int(steps), time.monotonic() - began)
 
     def result(self) -> Result:
-        return run_compiled(loop.conclude, self.setup, self.run)
+        return self.latest or run_compiled(loop.conclude, self.setup, self.run)
 
 
-def _pack(tree: Any) -> dict[str, Array]:
-    """One vector for each dtype: a call's overhead grows with the number of its arrays."""
-    groups: dict[str, list[Array]] = {}
-    for leaf in jax.tree.leaves(tree):
-        groups.setdefault(leaf.dtype.name, []).append(leaf.ravel())
-    return {name: jnp.concatenate(leaves) for name, leaves in groups.items()}
-
-
-def _unpack(packed: dict[str, Any], form: tuple[Any, ...]) -> Any:
-    structure, *specs = form
-    offsets, leaves = dict.fromkeys(packed, 0), []
-    for spec in specs:
-        name = spec.dtype.name
-        leaves.append(packed[name][offsets[name] : offsets[name] + spec.size].reshape(spec.shape))
-        offsets[name] += spec.size
-    return structure.unflatten(leaves)
-
-
-def _form(tree: Any) -> tuple[Any, ...]:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, *(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-
-
-def _hand_over(setup: Setup, run: Run, batch: Batch) -> tuple[dict[str, Array], Array]:
+def _hand_over(setup: Setup, run: Run, batch: Batch) -> tuple[Blocks, Array]:
     """The packed search, and a row for each point with its live flag as a last column."""
     request = jnp.concatenate([setup.box.snap(batch.points), batch.live[None]]).T
-    return _pack((run, batch)), request
+    search = run, stored(batch)
+    return Packing.of(search).pack(search), request
 
 
 def _open(setup: Setup, run: Run) -> tuple[Any, ...]:
     run = loop.reopen(setup, run)
     batch = loop.propose(setup, run)
-    return batch, _pack(setup), *_hand_over(setup, run, batch)
+    return batch, Packing.of(setup).pack(setup), *_hand_over(setup, run, batch)
 
 
-def _tell_and_ask(fixed: Any, packed: Any, evaluation: Evaluation, *, forms: Any) -> Any:
-    setup, (run, batch) = _unpack(fixed, forms[0]), _unpack(packed, forms[1])
+def _tell_and_ask(fixed: Blocks, packed: Blocks, evaluation: Evaluation, *, packings: Any) -> Any:
+    setup, (run, batch) = packings[0].unpack(fixed), packings[1].unpack(packed)
     run, _ = loop.absorb(setup, run, batch, evaluation)
     return _hand_over(setup, run, loop.propose(setup, run))
 
 
-def scatter(evaluation: Evaluation, live: np.ndarray) -> Evaluation:
+def scatter(evaluation: Evaluation, live: np.ndarray, dtype: np.dtype) -> Evaluation:
     """Spreads the values of the live points over all columns."""
 
-    def spread(values: np.ndarray | None) -> np.ndarray | None:
-        if values is None:
-            return None
-        full = np.zeros(values.shape[:-1] + live.shape)
+    def spread(values: np.ndarray) -> np.ndarray:
+        full = np.zeros(values.shape[:-1] + live.shape, dtype)
         full[..., live] = values
         return full
 
-    return Evaluation(*map(spread, evaluation))
+    with np.errstate(over="ignore"):
+        return jax.tree.map(spread, evaluation)
+
+
+class _Moment(NamedTuple):
+    """Replaced whole, so that Ctrl-C cannot land between two halves of a step."""
+
+    packed: Blocks
+    points: np.ndarray
+    live: np.ndarray
+    nfev: int
+    journal: Journal
+
+    @classmethod
+    def of(cls, packed: Blocks, request: Array, nfev: int) -> _Moment:
+        rows = np.asarray(request)
+        live = rows[:, -1] > 0
+        return cls(packed, rows[live, :-1], live, nfev, {})
 
 
 class PythonStepper:
-    """Calls the objective from Python between compiled float64 steps."""
+    """Calls the objective from Python between compiled steps.
+
+    `under_way`, as saved from an earlier stepper, has the outputs of an unfinished step.
+    """
 
     def __init__(
-        self, setup: Setup, objective: PythonObjective, args: tuple[Any, ...], run: Run
+        self, setup: Setup, objective: PythonObjective, args: Any, run: Run, under_way: Any = None
     ) -> None:
         self.setup, self.objective, self.args = setup, objective, args
-        with float64_on_cpu():
-            batch, fixed, packed, request = run_compiled(_open, setup, run)
-            # Committed arrays keep every step on the CPU, and on one compiled program.
-            self.fixed, packed = jax.device_put((fixed, packed), host_device())
-        self.forms = _form(setup), _form((run, batch))
-        # One attribute, so that Ctrl-C cannot land between two halves of a step.
-        self.current = packed, np.asarray(request), int(run.tally.nfev)
+        batch, self.fixed, packed, request = run_compiled(_open, setup, run)
+        self.packings = Packing.of(setup), Packing.of((run, batch))
+        self.now = now = _Moment.of(packed, request, int(run.tally.nfev))
         self.program: Any = None
-
-    @staticmethod
-    def start(setup: Setup, row: int = 0, run: int = 0, earlier: Tally | None = None) -> Run:
-        with float64_on_cpu():
-            return run_compiled(loop.start, setup, np.uint32(row), np.uint32(run), earlier)
+        if under_way is not None:
+            points, journal = under_way
+            pairs = enumerate(zip(points, now.points, strict=False))
+            same = {i for i, (old, new) in pairs if np.array_equal(old, new)}
+            same |= {-1} if len(same) == len(points) == len(now.points) else set()
+            for name, done in journal.items():
+                now.journal[name] = {i: output for i, output in done.items() if i in same}
 
     @property
     def run(self) -> Run:
-        return _unpack(jax.device_get(self.current[0]), self.forms[1])[0]
+        return self.packings[1].unpack(jax.device_get(self.now.packed))[0]
+
+    @property
+    def under_way(self) -> tuple[np.ndarray, Journal]:
+        return self.now.points, self.now.journal
+
+    @property
+    def witness(self) -> Witness:
+        """A point of this step whose value is in, or one whose value is NaN."""
+        for index, value in self.now.journal.get("fun", {}).items():
+            return Witness(self.now.points[max(index, 0)], np.ravel(value)[0])
+        return Witness(None, np.nan)
 
     @property
     def done(self) -> bool:
-        return not self.current[1][:, -1].any()
+        return not len(self.now.points)
 
     @property
     def nfev(self) -> int:
-        return self.current[2]
+        return self.now.nfev
 
     def advance(self, single_step: bool) -> None:
-        packed, request, nfev = self.current
-        live = request[:, -1] > 0
-        points = request[live, :-1]
-        evaluation = scatter(self.objective.evaluate(points, self.args), live)
-        with jax.enable_x64(True):
-            if self.program is None:
-                inputs = self.fixed, packed, evaluation
-                self.program = program_for(_tell_and_ask, *inputs, forms=self.forms)
-            packed, request = self.program(self.fixed, packed, evaluation)
-        self.current = packed, np.asarray(request), nfev + len(points)
+        now = self.now
+        evaluation = self.objective.evaluate(now.points, self.args, now.journal)
+        inputs = self.fixed, now.packed, scatter(evaluation, now.live, now.points.dtype)
+        if self.program is None:
+            self.program = program_for(_tell_and_ask, *inputs, packings=self.packings, alone=True)
+        self.now = _Moment.of(*self.program(*inputs), now.nfev + len(now.points))
 
     def result(self) -> Result:
-        with float64_on_cpu():
-            return to_numpy(run_compiled(loop.conclude, self.setup, self.run))
-
-
-def to_numpy(tree: Any) -> Any:
-    """Writable NumPy arrays and scalars, which stay float64 whatever JAX's setting."""
-    return jax.tree.map(lambda leaf: np.array(leaf)[()], tree)
+        return run_compiled(loop.conclude, self.setup, self.run)

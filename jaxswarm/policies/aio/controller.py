@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxswarm.core.policy import Search
 from jaxswarm.core.score import take
 from jaxswarm.core.stream import Stream
-from jaxswarm.policies import automata
+from jaxswarm.moves import automata
 
 
 class Controller(struct.PyTreeNode):

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxswarm.core.policy import Search, Storable
 from jaxswarm.core.score import take
-from jaxswarm.policies.swarm import Swarm
+from jaxswarm.moves.swarm import Swarm
 
 _BLEND = 0.5
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Self
 
 import jax
@@ -13,9 +12,9 @@ from jax import Array, lax
 
 from jaxswarm.core.policy import Feedback, Policy, Proposal, Search, static
 from jaxswarm.core.score import Score, select
+from jaxswarm.moves.swarm import Swarm
 from jaxswarm.policies.aio.controller import Controller
 from jaxswarm.policies.aio.methods import Method, ParticleSwarm
-from jaxswarm.policies.swarm import Swarm
 
 MAX_POPULATIONS = 16
 _SLOW_PACE = 0.75
@@ -40,9 +39,7 @@ class AIOMemory(struct.PyTreeNode):
     def particles(self) -> Particles:
         """The population whose turn it is."""
         index = self.controller.population
-        return jax.tree.map(
-            lambda leaf: lax.dynamic_index_in_dim(leaf, index, keepdims=False), self.populations
-        )
+        return jax.tree.map(lambda leaf: lax.select_n(index, *leaf), self.populations)
 
     @property
     def lost(self) -> Array:
@@ -126,12 +123,10 @@ class AIO(Policy):
         swarm = _concentrate(swarm, elite, variables, search)
 
         after = select(variables, Particles(swarm.position, swarm.velocity, swarm.best_x), before)
-        store = functools.partial(
-            lax.dynamic_update_index_in_dim, index=controller.population, axis=0
-        )
+        own = lax.iota(jnp.int32, len(self.populations))[:, None, None] == controller.population
         rates = self.reward_rate, self.penalty_rate
         return memory.replace(
-            populations=jax.tree.map(store, memory.populations, after),
+            populations=select(own, after, memory.populations),
             controller=controller.end_turn(improved, *rates, search.stream),
         ), None
 

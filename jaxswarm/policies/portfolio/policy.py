@@ -1,205 +1,163 @@
-"""The Portfolio policy: which move has the next turn."""
+"""The Portfolio policy: turns of several moves, one after another."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxswarm.core.learned import LearnedPolicy, Perceptron, initial_weights
-from jaxswarm.core.policy import Decision, Feedback, Proposal, Search, static
-from jaxswarm.core.score import take
-from jaxswarm.policies.portfolio import flock
-from jaxswarm.policies.portfolio.common import when
-from jaxswarm.policies.portfolio.moves import DEFAULT_MOVES, MOVES
-from jaxswarm.policies.portfolio.observation import N_OBSERVED, Record, observe, progress_in
-from jaxswarm.policies.portfolio.threads import Threads, thread_of
-
-if TYPE_CHECKING:
-    import distrax
+from jaxswarm.core.policy import SLOPES, Decision, Feedback, Proposal, Search
+from jaxswarm.core.stages import Stage, Staging
+from jaxswarm.moves.common import when
+from jaxswarm.moves.flock import SWARMS
+from jaxswarm.policies.portfolio.controller import Controller
+from jaxswarm.policies.portfolio.features import Record
+from jaxswarm.policies.portfolio.roster import OPENING, Kin, Memories, Roster, lookup
 
 MOST_PARTICLES = 1024  # A large cloud ranks eight swarms by comparing every pair.
-CONTROLLERS = ("learned", "schedule", "random")
-_ACTOR = Perceptron((64, 64), len(MOVES))
-# The learned controller adds its logits to a lean toward the schedule. A cloud pays only if it is
-# kept to for many turns, which training from even odds does not discover.
-_LEAN = 3.5
-# Outside training it leans further and draws more sharply: it departs only where it is sure.
-_FURTHER_LEAN, _SHARPNESS = 2.5, 3.0
-# A turn lasts a share of the evaluations so far, up to a share of the budget.
-_SHARE_OF_SPENT, _SHARE_OF_BUDGET = 3, 24
-# The best that `benchmarks/moves.py schedule` finds.
-SCHEDULE = (
-    "differential", "medium cloud", "multistart", "medium cloud", "medium cloud", "small cloud",
-    "descent", "small cloud", "small cloud", "probes", "multistart", "descent",
-)  # fmt: skip
-# With both integers and constraints, and this many evaluations a variable, this beats the network.
-INTEGER_SCHEDULE = (*["differential"] * 5, *["small local cloud"] * 7)
-_INTEGER_BUDGET = 1500
+_GENEROUS_BUDGETS = (6000, 40_000)  # Evaluations a variable from which the swarm doubles.
+# What is due before the next step.
+_NOTHING, _ENTRY, _DECISION = range(3)
 
 
 class PortfolioMemory(struct.PyTreeNode):
-    threads: Threads
+    moves: Memories
     record: Record
-    observation: Array  # On which `move` was chosen.
-    move: Array  # An index into MOVES; -1 while the first uniform points are evaluated.
+    move: Array  # An index into `choices`, or OPENING.
     turn_ends: Array
+    due: Array
 
 
-class Portfolio(LearnedPolicy):
+class Portfolio(Controller):
     """A PPO controller that gives each turn to the move that it expects most from.
 
-    `load_policy("portfolio")` is trained, and is the default policy.
-
-    Attributes:
-        moves: Which moves it may pick. One name runs that move alone.
-        controller: "learned", or one of its baselines: "schedule" or "random".
-        schedule: The move for each equal part of the budget. The weights are trained to depart
-            from the default one.
-        integer_schedule: Stands in for the network on long searches with both integers and
-            constraints, if it is not empty and all its moves are allowed.
-        explores: Whether it draws its moves as loosely as it does in training.
+    `load_policy("portfolio")` is trained, and is the default policy. `Controller` has the settings.
     """
 
-    moves: tuple[str, ...] = static(DEFAULT_MOVES)
-    controller: str = static("learned")
-    schedule: tuple[str, ...] = static(SCHEDULE)
-    integer_schedule: tuple[str, ...] = static(INTEGER_SCHEDULE)
-    explores: bool = static(False)
-
-    uses_gradient: ClassVar[bool] = True
-    # One turn is a small part of the outcome, so advantages lean on the critic.
-    ppo_defaults: ClassVar[dict[str, Any]] = {
-        "gae_lambda": 0.6,
-        "compare_rollouts": False,
-        "haste": 0.15,
-        "late_reward": True,
-        "learning_rate": 1e-3,
-        "final_rate": 0.05,
-        "kl_target": 0.02,
-        "entropy_weight": 0.01,
-        "fading_entropy": True,
-        "epochs": 5,
-        "minibatch": 512,
-        "critic": (128, 128),
-    }
-
     def prepare(self, dimension: int, max_evals: int) -> Self:
-        if self.controller not in CONTROLLERS:
-            raise ValueError(f"controller must be one of {CONTROLLERS}, not {self.controller!r}")
-        moves, schedule = tuple(self.moves), tuple(self.schedule)
-        if not moves or not set(moves) <= set(MOVES):
-            raise ValueError(f"moves must be a tuple of some of {MOVES}, not {self.moves!r}")
-        usable = moves if self.controller == "schedule" else MOVES
-        if not schedule or not set(schedule) <= set(usable):
-            raise ValueError(f"schedule must name some of {usable}, not {self.schedule!r}")
         policy = super().prepare(dimension, max_evals)
         if policy.size > MOST_PARTICLES:
             raise ValueError(
                 f"Portfolio takes n_particles up to {MOST_PARTICLES}, not {policy.size}; "
                 "use PSO for larger swarms"
             )
-        return policy.replace(
-            moves=moves, schedule=schedule, integer_schedule=tuple(self.integer_schedule)
-        )
+        return policy
 
     def default_particles(self, dimension: int, max_evals: int) -> int:
-        # Large budgets afford larger clouds, which pass over more local minima.
-        generosity = 1 << sum(max_evals >= each * dimension for each in (6000, 40_000))
+        """CMA-ES's 4 + 3 log(dimension), made even. Large budgets afford larger clouds."""
+        generosity = 1 << sum(max_evals >= each * dimension for each in _GENEROUS_BUDGETS)
         return generosity * 2 * math.ceil(2 + 1.5 * math.log(max(dimension, 3)))
 
+    def slopes(self, shows: frozenset[str]) -> frozenset[str]:
+        wanted = (move.needs | move.uses for move in self.allowed if move.needs <= shows)
+        return SLOPES & frozenset().union(*wanted)
+
+    def archive_size(self, search: Search) -> int:
+        return max(move.archive_size(search) for move in self._roster(search).moves.values())
+
     def init(self, search: Search) -> PortfolioMemory:
-        threads = Threads.init(search, self.size, self.moves)
-        opening = search.nfev + flock.SWARMS * self.size
-        return PortfolioMemory(
-            threads,
-            Record.blank(search),
-            jnp.zeros(N_OBSERVED, jnp.float32),
-            jnp.int32(-1),
-            opening,
-        )
+        # The opening takes in all of `x0`, so that no move is told of points that were not its own.
+        opening = jnp.maximum(search.nfev + SWARMS * self.size, search.n_starts)
+        record = Record.blank(search, len(self.choices), len(self.reports))
+        memories = self._roster(search).init(search)
+        return PortfolioMemory(memories, record, jnp.int32(OPENING), opening, jnp.int32(_NOTHING))
 
     def ask(self, memory: PortfolioMemory, search: Search) -> Proposal:
-        return memory.threads.ask(memory.move, search)
+        return self._ask(self._roster(search), memory, search)
 
     def tell(
         self, memory: PortfolioMemory, feedback: Feedback, search: Search
     ) -> tuple[PortfolioMemory, Decision]:
-        memory = memory.replace(threads=memory.threads.tell(memory.move, feedback, search))
-        due = search.nfev >= memory.turn_ends
-
-        def hand_over(memory: PortfolioMemory) -> PortfolioMemory:
-            memory = when(due, functools.partial(self._decide, search=search), memory)
-            return memory.replace(threads=memory.threads.hand_over(memory.move, search))
-
-        memory = when(due | memory.threads.finished(memory.move), hand_over, memory)
-        made = due & (search.nfev < search.max_evals)
-        return memory, Decision(made, memory.observation, memory.move)
-
-    def _decide(self, memory: PortfolioMemory, search: Search) -> PortfolioMemory:
-        vitals = memory.threads.vitals(memory.move, search)
-        record = memory.record.after_turn(memory.move, thread_of(memory.move), vitals, search)
-        observation = observe(record, memory.move, search)
-        turn = jnp.minimum(search.nfev // _SHARE_OF_SPENT, search.max_evals // _SHARE_OF_BUDGET)
-        return memory.replace(
-            record=record,
-            observation=observation,
-            move=self.pick(observation, search),
-            turn_ends=search.nfev + jnp.maximum(turn, 2 * self.size),
-        )
-
-    def pick(self, observation: Array, search: Search) -> Array:
-        """The index in `choices` of the move that has the next turn."""
-        if self.controller == "schedule":
-            return _scheduled(self.schedule, observation)
-        drawn = search.stream.categorical("move", self._logits(observation))
-        mixed = search.box.integral is not None and search.best.violation is not None
-        plan = self.integer_schedule if self.controller == "learned" and not self.explores else ()
-        if not (mixed and plan and set(plan) <= set(self.moves)):
-            return drawn
-        long = search.max_evals // search.box.dimension >= _INTEGER_BUDGET
-        return jnp.where(long, _scheduled(plan, observation), drawn)
-
-    def _logits(self, observation: Array) -> Array:
-        barred = np.where([name in self.moves for name in MOVES], 0, -1e9).astype(np.float32)
-        if self.controller == "random":
-            return jnp.broadcast_to(barred, (*observation.shape[:-1], len(MOVES)))
-        logits: Any = _ACTOR.apply({"params": self.params}, observation)
-        scheduled = _scheduled(self.schedule, observation)[..., None] == np.arange(len(MOVES))
-        if self.explores:
-            return logits + barred + np.float32(_LEAN) * scheduled
-        return _SHARPNESS * (logits + np.float32(_LEAN + _FURTHER_LEAN) * scheduled) + barred
-
-    def exploring(self, on: bool) -> Self:
-        return self.replace(explores=on)
-
-    def initial_params(self, seed: int) -> Any:
-        return initial_weights(_ACTOR, N_OBSERVED, seed)
-
-    def distribution(self, observation: Array) -> distrax.Distribution:
-        import distrax
-
-        if self.controller != "learned":
-            raise ValueError(f'only controller="learned" can be trained, not {self.controller!r}')
-        return distrax.Categorical(self._logits(observation))
-
-    def max_decisions(self, dimension: int, max_evals: int) -> int:
-        return 96  # Turns grow by a third, so under 60 reach their full length on any budget.
-
-    @property
-    def choices(self) -> tuple[str, ...]:
-        return MOVES
+        memory = self._tell(self._roster(search), memory, feedback, search)
+        made = (memory.due == _DECISION) & (search.nfev < search.max_evals)
+        memory, observation = self._settle(memory, search)
+        return memory, Decision(made, observation, memory.move)
 
     def choice(self, memory: PortfolioMemory) -> Array:
         return memory.move
 
+    def staging(self, search: Search, split: bool) -> Staging:
+        """A stage for each mode of each kin of moves, and then one for decisions."""
+        if (type(self).ask, type(self).tell) != (Portfolio.ask, Portfolio.tell):
+            return super().staging(search, split)
+        roster = self._roster(search)
+        if not split:
+            return Staging((self._stage(roster, lambda *state: self._settle(*state)[0]),))
+        stages, firsts = [self._stage(roster.kins[0], None)], []
+        for kin in roster.kins[1:]:
+            firsts.append(len(stages))
+            for mode in kin.modes(search):
+                stage = self._stage(mode, functools.partial(_enter, mode))
+                stages.append(stage._replace(phase=functools.partial(_phase, mode), opens=False))
+        stages.append(Stage(unsettled=_is_due, settle=lambda *state: self._decide(*state)[0]))
 
-def _scheduled(schedule: tuple[str, ...], observation: Array) -> Array:
-    plan = jnp.asarray([MOVES.index(name) for name in schedule], jnp.int32)
-    part = (progress_in(observation) * len(plan)).astype(jnp.int32)
-    return take(plan, jnp.minimum(part, len(plan) - 1))
+        def stage_of(memory: PortfolioMemory) -> Array:
+            stage = jnp.int32(0)
+            for kin, first in zip(roster.kins[1:], firsts, strict=True):
+                mode = kin.first.mode(memory.moves[kin.memory_name], search)
+                stage = jnp.where(kin.has(memory.move), first + mode, stage)
+            return jnp.where(memory.due == _DECISION, len(stages) - 1, stage)
+
+        return Staging(tuple(stages), stage_of, lambda memory: memory.move - OPENING)
+
+    def _roster(self, search: Search) -> Roster:
+        return Roster(self.allowed, self.choices, search)
+
+    def _stage(self, movers: Roster | Kin, settle: Any) -> Stage:
+        ask, tell = (functools.partial(step, movers) for step in (self._ask, self._tell))
+        return Stage(ask, tell, settle and _is_due, settle)
+
+    def _ask(self, movers: Roster | Kin, memory: PortfolioMemory, search: Search) -> Proposal:
+        return movers.ask(memory.move, memory.moves, search)
+
+    def _tell(
+        self, movers: Roster | Kin, memory: PortfolioMemory, feedback: Feedback, search: Search
+    ) -> PortfolioMemory:
+        memories = movers.tell(memory.move, memory.moves, feedback, search)
+        due = jnp.where(movers.finished(memory.move, memories), _ENTRY, jnp.int32(_NOTHING))
+        due = jnp.where(search.nfev >= memory.turn_ends, _DECISION, due)
+        return memory.replace(moves=memories, due=due)
+
+    def _settle(self, memory: PortfolioMemory, search: Search) -> tuple[PortfolioMemory, Array]:
+        """The memory with nothing due, and the observation behind any decision."""
+
+        def settle(state: tuple[PortfolioMemory, Array]) -> tuple[PortfolioMemory, Array]:
+            memory, observation = when(
+                state[0].due == _DECISION, lambda state: self._decide(state[0], search), state
+            )
+            return _enter(self._roster(search), memory, search), observation
+
+        return when(_is_due(memory), settle, (memory, jnp.zeros(len(self.inputs), jnp.float32)))
+
+    def _decide(self, memory: PortfolioMemory, search: Search) -> tuple[PortfolioMemory, Array]:
+        roster = self._roster(search)
+        rows = {index: self.reports.index(move.report_name) for index, move in roster.moves.items()}
+        report = roster.report(memory.move, memory.moves, search)
+        record = memory.record.after_turn(memory.move, lookup(rows, memory.move), report, search)
+        observation = self.observation(record, memory.move, search)
+        turn = jnp.minimum(
+            search.nfev // self.turn_of_spent, search.max_evals // self.turn_of_budget
+        )
+        return memory.replace(
+            record=record,
+            move=self.pick(observation, search),
+            turn_ends=search.nfev + jnp.maximum(turn, 2 * self.size),
+            due=jnp.int32(_ENTRY),
+        ), observation
+
+
+def _is_due(memory: PortfolioMemory) -> Array:
+    return memory.due != _NOTHING
+
+
+def _enter(movers: Roster | Kin, memory: PortfolioMemory, search: Search) -> PortfolioMemory:
+    memories = movers.enter(memory.move, memory.moves, search)
+    return memory.replace(moves=memories, due=jnp.int32(_NOTHING))
+
+
+def _phase(kin: Kin, memory: PortfolioMemory) -> Array | int:
+    return kin.move(memory.move).phase(memory.moves[kin.memory_name])

@@ -9,7 +9,16 @@ from jaxswarm.core.score import Score, take
 from jaxswarm.core.stream import Stream
 
 TOPOLOGIES = ("global", "ring", "dynamic")
+MOST_LINKED = 8192  # A graph's memory grows with the square of the swarm.
 _INDEX_BITS = 15
+
+
+def check_linkable(count: int) -> None:
+    if count > MOST_LINKED:
+        raise ValueError(
+            f"the dynamic topology takes n_particles up to {MOST_LINKED:,}, not {count:,}; use "
+            'PSO with topology="ring" or "global" for larger swarms'
+        )
 
 
 def ring_leaders(best: Score) -> Array:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,8 +19,9 @@ import safetensors
 import safetensors.numpy
 
 from jaxswarm.core.policy import Storable
+from jaxswarm.files import migrations
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PathLike = str | os.PathLike[str]
 
 
@@ -29,6 +32,8 @@ def write_atomically(path: PathLike, data: bytes) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -80,11 +85,12 @@ def load_tree(path: PathLike, kind: str) -> Any:
     if header["kind"] != kind:
         raise ValueError(f"{path} holds a {header['kind']}, not a {kind}")
     try:
-        return _decode(json.loads(header["tree"]), arrays)
+        contents = _decode(json.loads(header["tree"]), arrays, version)
     except LookupError as error:
         raise ValueError(f"{path} holds a {error}; import or define that class first") from None
     except TypeError as error:
         raise ValueError(f"{path} does not fit the class as it is defined now: {error}") from None
+    return migrations.upgrade_contents(kind, contents) if version == 1 else contents
 
 
 def _checksum(header: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -> str:
@@ -117,18 +123,20 @@ def _encode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
     )
 
 
-def _decode(node: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+def _decode(node: Any, arrays: Mapping[str, np.ndarray], version: int) -> Any:
+    decode = functools.partial(_decode, arrays=arrays, version=version)
     match node:
         case {"array": name}:
             return arrays[name]
         case {"scalar": name}:
             return arrays[name][()]
         case {"class": name, "fields": fields}:
-            return Storable.classes[name](**_decode(fields, arrays))
+            cls, fields = Storable.classes[name], decode(fields)
+            return cls(**migrations.upgrade_fields(cls, fields) if version == 1 else fields)
         case {"dict": items}:
-            return {_decode(key, arrays): _decode(value, arrays) for key, value in items}
+            return {decode(key): decode(value) for key, value in items}
         case {"list": items}:
-            return [_decode(item, arrays) for item in items]
+            return list(map(decode, items))
         case {"tuple": items}:
-            return tuple(_decode(item, arrays) for item in items)
+            return tuple(map(decode, items))
     return node

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from jaxswarm.core.policy import Policy
+from jaxswarm.files.storage import PathLike, load_tree, save_tree
 from jaxswarm.policies import DEFAULT, TRAINED, UNTRAINED, WEIGHTS
-from jaxswarm.running.storage import PathLike, load_tree, save_tree
 
 
 def save_policy(policy: Policy, path: PathLike) -> None:
@@ -54,3 +54,8 @@ def resolve_policy(policy: Any) -> Policy:
     if policy is None or isinstance(policy, str | os.PathLike):
         return load_policy(DEFAULT if policy is None else policy)
     raise TypeError(f"policy must be a Policy such as PSO(), a name or a path; got {policy!r}")
+
+
+def is_shipped_name(name: Any, policy: Policy) -> bool:
+    """Whether `name` is that of a shipped policy of this one's class."""
+    return isinstance(name, str) and (TRAINED | UNTRAINED).get(name) is type(policy)

@@ -10,6 +10,9 @@ from jax.typing import ArrayLike
 from jaxswarm.core.policy import Feedback, Search
 from jaxswarm.core.score import Score, select
 
+# Clerc and Kennedy's constriction for c1 = c2 = 2.05, as inertia and acceleration.
+INERTIA, ACCELERATION, MAX_SPEED = 0.72984, 1.496172, 0.5
+
 
 class Swarm(struct.PyTreeNode):
     """The next points are `position + velocity`.

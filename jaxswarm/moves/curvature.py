@@ -17,7 +17,10 @@ class Dense(struct.PyTreeNode):
         return (self.inverse * vector[:, None]).sum(0)
 
     def updated(self, step: Array, change: Array, first: Array) -> Dense:
-        """After a `step` that changed the gradient by `change`, with step . change > 0."""
+        """H <- (I - s y^T / s.y) H (I - y s^T / s.y) + s s^T / s.y (Nocedal and Wright, 2006).
+
+        s is the `step` and y the `change` that it made to the gradient, with s.y > 0.
+        """
         bend = (step * change).sum()
         inverse = jnp.where(first, jnp.eye(len(step), dtype=step.dtype), self.inverse)
         image = (inverse * change[:, None]).sum(0)

@@ -1,0 +1,27 @@
+"""The methods that a Portfolio shares its budget between, and the parts that they are made of."""
+
+from jaxswarm.moves.cloud import CloudMove
+from jaxswarm.moves.descent import DescentMove
+from jaxswarm.moves.differential import DifferentialMove
+from jaxswarm.moves.move import Move
+from jaxswarm.moves.particles import ParticleMove
+from jaxswarm.moves.probes import ProbeMove
+
+# To ship a move, add it here.
+MOVES: dict[str, Move] = {
+    move.name: move
+    for move in (
+        ParticleMove("global", topology="global"),
+        ParticleMove("ring", topology="ring"),
+        ParticleMove("dynamic", topology="dynamic"),
+        DifferentialMove("differential"),
+        CloudMove("small cloud", swarms=1),
+        CloudMove("medium cloud", swarms=3),
+        CloudMove("large cloud", swarms=8),
+        CloudMove("small local cloud", swarms=1, local=True),
+        CloudMove("medium local cloud", swarms=3, local=True),
+        ProbeMove("probes"),
+        DescentMove("descent"),
+        DescentMove("multistart", anywhere=True),
+    )
+}

@@ -1,0 +1,43 @@
+"""Slopes by finite differences within the bounds, a swarm's worth of points at a time."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxswarm.core.box import Box
+from jaxswarm.moves.common import columns
+
+# An offset follows the size of its variable, kept between these many widths of the box.
+_LEAST_SIZE, _MOST_SIZE = 1e-3, 10
+
+
+def offsets(box: Box, x: Array) -> Array:
+    """Two offsets h ~ sqrt(eps) |x| for each coordinate, shape (dimension, 2), within the box."""
+    eps = float(np.finfo(box.dtype).eps)
+    size = eps**0.5 * jnp.clip(abs(x), _LEAST_SIZE * box.width, _MOST_SIZE * box.width)
+    size = jnp.maximum(size, 4 * eps * abs(x))
+    first = jnp.where(x + size > box.upper, -size, size)
+    second = jnp.where(box.outside(x - first), 2 * first, -first)
+    return (x + jnp.concatenate([first, second], 1)) - x
+
+
+def plan(dimension: int, done: Array, sides: Array, count: int) -> tuple[Array, Array]:
+    """Which offset each column takes, as a mask (2, dimension, count), and which take any."""
+    turn = done + columns(count)
+    needed = turn < dimension * sides
+    return (columns(2 * dimension).reshape(2, -1, 1) == turn) & needed, needed
+
+
+def displacements(box: Box, x: Array, taken: Array) -> Array:
+    """What each column of a plan adds to x."""
+    h = offsets(box, x)
+    return jnp.where(taken[0], h[:, :1], jnp.where(taken[1], h[:, 1:], 0))
+
+
+def slope(box: Box, x: Array, rises: Array, central: Array) -> Array:
+    """From the rises at each offset, shape (2, dimension): rise / h, or that of their parabola."""
+    first, second = box.relative(offsets(box, x)).T
+    forward, backward = rises[0] / first, rises[1] / second
+    return jnp.where(central, (forward * second - backward * first) / (second - first), forward)

@@ -1,0 +1,205 @@
+"""Which move has the next turn: the network, its named weights, and its baselines."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxswarm.core.learned import LearnedPolicy, Perceptron, initial_weights
+from jaxswarm.core.policy import SHOWABLE, Search, static
+from jaxswarm.core.score import take
+from jaxswarm.moves import MOVES, Move
+from jaxswarm.policies.portfolio import features
+
+if TYPE_CHECKING:
+    import distrax
+
+CONTROLLERS = ("learned", "schedule", "random")
+DEFAULT_MOVES = tuple(name for name, move in MOVES.items() if move.by_default)
+# The best that `benchmarks/moves.py schedule` finds.
+SCHEDULE = (
+    "differential", "medium cloud", "multistart", "medium cloud", "medium cloud", "small cloud",
+    "descent", "small cloud", "small cloud", "probes", "multistart", "descent",
+)  # fmt: skip
+# With both integers and constraints, and this many evaluations a variable, this beats the network.
+INTEGER_SCHEDULE = (*["differential"] * 5, *["small local cloud"] * 7)
+_INTEGER_BUDGET = 1500
+_HIDDEN = (64, 64)
+_BARRED = -1e9
+
+
+def _distinct(*names: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))
+
+
+_SHIPPED_INPUTS = features.feature_names(
+    list(MOVES), _distinct(*(move.report_name for move in MOVES.values()))
+)
+
+
+class Controller(LearnedPolicy):
+    """The settings of a Portfolio, and its choice of move.
+
+    logits = sharpness (network(observation) + (lean + further_lean) scheduled), or in training
+    network(observation) + lean scheduled. A cloud pays only if it is kept to for many turns, which
+    training from even odds does not discover, so the network learns departures from a schedule.
+
+    Attributes:
+        moves: Which moves it may pick: shipped ones by name, and any `Move` of your own.
+        controller: "learned", or one of its baselines: "schedule" or "random".
+        schedule: The move for each equal part of the budget. The weights are trained to depart
+            from the default one.
+        integer_schedule: Stands in for the network on long searches with both integers and
+            constraints, if it is not empty and all its moves are allowed.
+        explores: Whether it draws its moves as loosely as it does in training.
+        inputs, outputs: The features that the weights read, and the moves that they score. Any
+            other feature has no weight, and any other move a score of 0.
+        turn_of_spent, turn_of_budget: A turn lasts the evaluations so far over the first, up to
+            the budget over the second.
+    """
+
+    moves: tuple[str | Move, ...] = static(DEFAULT_MOVES)
+    controller: str = static("learned")
+    schedule: tuple[str, ...] = static(SCHEDULE)
+    integer_schedule: tuple[str, ...] = static(INTEGER_SCHEDULE)
+    explores: bool = static(False)
+    inputs: tuple[str, ...] = static(_SHIPPED_INPUTS)
+    outputs: tuple[str, ...] = static(tuple(MOVES))
+    lean: float = static(3.5)
+    further_lean: float = static(2.5)
+    sharpness: float = static(3.0)
+    turn_of_spent: int = static(3)
+    turn_of_budget: int = static(24)
+
+    uses_gradient: ClassVar[bool] = True
+    # One turn is a small part of the outcome, so advantages lean on the critic.
+    ppo_defaults: ClassVar[dict[str, Any]] = {
+        "gae_lambda": 0.6,
+        "compare_rollouts": False,
+        "haste": 0.15,
+        "late_reward": True,
+        "learning_rate": 1e-3,
+        "final_rate": 0.05,
+        "kl_target": 0.02,
+        "entropy_weight": 0.01,
+        "fading_entropy": True,
+        "epochs": 5,
+        "minibatch": 512,
+        "critic": (128, 128),
+    }
+
+    def prepare(self, dimension: int, max_evals: int) -> Self:
+        if self.controller not in CONTROLLERS:
+            raise ValueError(f"controller must be one of {CONTROLLERS}, not {self.controller!r}")
+        names = [move.name for move in self.allowed]
+        usable = names if self.controller == "schedule" else self.choices
+        if not self.schedule or not set(self.schedule) <= set(usable):
+            raise ValueError(f"schedule must name some of {usable}, not {self.schedule!r}")
+        tuples = ("moves", "schedule", "integer_schedule")
+        policy = super().prepare(dimension, max_evals)
+        return policy.replace(**{name: tuple(getattr(self, name)) for name in tuples})
+
+    @property
+    def allowed(self) -> list[Move]:
+        """`moves`, with names looked up."""
+        moves: list[Any] = [MOVES.get(m) if isinstance(m, str) else m for m in self.moves]
+        if not moves or not all(isinstance(move, Move) and move.name for move in moves):
+            raise ValueError(
+                f"moves must be a tuple of named Moves and some of {tuple(MOVES)}, not "
+                f"{self.moves!r}"
+            )
+        moves = list(dict.fromkeys(moves))
+        if len({move.name for move in moves}) < len(moves):
+            raise ValueError(f"moves must have distinct names, unlike {self.moves!r}")
+        for move in moves:
+            for need in (move.needs | move.uses) - SHOWABLE:
+                raise ValueError(
+                    f"move {move.name!r} needs {need!r}, not one of {sorted(SHOWABLE)}"
+                )
+        return moves
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return _distinct(*self.outputs, *(move.name for move in self.allowed))
+
+    @property
+    def reports(self) -> tuple[str, ...]:
+        own = (move.report_name for move in self.allowed)
+        return _distinct(*features.reports_in(self.inputs), "flock", *own)
+
+    def observation(self, record: features.Record, move: Array, search: Search) -> Array:
+        """The features that `inputs` names."""
+        names = features.feature_names(self.choices, self.reports)
+        observation = features.observe(record, move, search)
+        if names == self.inputs:
+            return observation
+        return take(observation, jnp.asarray([names.index(name) for name in self.inputs]))
+
+    def pick(self, observation: Array, search: Search) -> Array:
+        """The index in `choices` of the move that has the next turn."""
+        usable = [move.name for move in self.allowed if move.needs <= search.shows]
+        if self.controller == "schedule":
+            return self._scheduled([n for n in self.schedule if n in usable] or usable, observation)
+        drawn = search.stream.categorical("move", self._logits(observation, usable))
+        plan = self.integer_schedule if self.controller == "learned" and not self.explores else ()
+        if not ({"integers", "constraints"} <= search.shows and plan and set(plan) <= set(usable)):
+            return drawn
+        long = search.max_evals // search.box.dimension >= _INTEGER_BUDGET
+        return jnp.where(long, self._scheduled(plan, observation), drawn)
+
+    def distribution(self, observation: Array) -> distrax.Distribution:
+        import distrax
+
+        if self.controller != "learned":
+            raise ValueError(f'only controller="learned" can be trained, not {self.controller!r}')
+        return distrax.Categorical(self._logits(observation, [m.name for m in self.allowed]))
+
+    def _logits(self, observation: Array, usable: Sequence[str]) -> Array:
+        choices = self.choices
+        barred = np.where([name in usable for name in choices], 0, _BARRED).astype(np.float32)
+        if self.controller == "random":
+            return jnp.broadcast_to(barred, (*observation.shape[:-1], len(choices)))
+        scores: Any = self._network.apply({"params": self.params}, observation)
+        unscored = [(0, 0)] * (scores.ndim - 1) + [(0, len(choices) - len(self.outputs))]
+        scores = jnp.pad(scores, unscored)
+        place = self._scheduled(self.schedule, observation)[..., None]
+        scheduled = place == np.arange(len(choices), dtype=np.int32)
+        if self.explores:
+            return scores + barred + np.float32(self.lean) * scheduled
+        lean = np.float32(self.lean + self.further_lean)
+        return self.sharpness * (scores + lean * scheduled) + barred
+
+    def _scheduled(self, schedule: Sequence[str], observation: Array) -> Array:
+        plan = jnp.asarray([self.choices.index(name) for name in schedule], jnp.int32)
+        part = (features.progress_in(observation, self.inputs) * len(plan)).astype(jnp.int32)
+        return take(plan, jnp.minimum(part, len(plan) - 1))
+
+    @property
+    def _network(self) -> Perceptron:
+        return Perceptron(_HIDDEN, len(self.outputs))
+
+    def initial_params(self, seed: int) -> Any:
+        return initial_weights(self._network, len(self.inputs), seed)
+
+    def exploring(self, on: bool) -> Self:
+        return self.replace(explores=on)
+
+    def widened(self) -> Self:
+        """The same logits, from weights of 0 for each feature and move that had none."""
+        inputs = _distinct(*self.inputs, *features.feature_names(self.choices, self.reports))
+        rows, columns = len(inputs) - len(self.inputs), len(self.choices) - len(self.outputs)
+        first, last = "Dense_0", f"Dense_{len(_HIDDEN)}"
+        params = {name: dict(layer) for name, layer in self.params.items()}
+        params[first]["kernel"] = np.pad(params[first]["kernel"], ((0, rows), (0, 0)))
+        params[last]["kernel"] = np.pad(params[last]["kernel"], ((0, 0), (0, columns)))
+        params[last]["bias"] = np.pad(params[last]["bias"], (0, columns))
+        return self.replace(params=params, inputs=inputs, outputs=self.choices)
+
+    def max_decisions(self, dimension: int, max_evals: int) -> int:
+        # Turns grow by a share of what is spent until they reach their share of the budget.
+        growing = np.log(np.iinfo(np.int32).max) / np.log1p(1 / self.turn_of_spent)
+        return int(growing) + self.turn_of_budget

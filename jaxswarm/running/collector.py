@@ -1,0 +1,235 @@
+"""Drives a batch from Python: gathers its outcomes in order, and reports and saves them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxswarm.files.leaves import named_leaves, restore_leaves
+from jaxswarm.problem.python import PythonObjective
+from jaxswarm.problem.workers import open_workers
+from jaxswarm.running import devices, loop
+from jaxswarm.running.checkpoints import Opened
+from jaxswarm.running.engine import Outcome, Ticket
+from jaxswarm.running.identity import Witness
+from jaxswarm.running.plan import Plan
+from jaxswarm.running.programs import run_compiled
+from jaxswarm.running.progress import progress_bar
+from jaxswarm.running.result import Result, Status
+from jaxswarm.running.single import asks_to_stop
+from jaxswarm.running.state import Run, Setup
+from jaxswarm.running.steppers import PythonStepper, first_run
+from jaxswarm.running.tiles import Tiles, UnderWay
+
+# Hosts meet after each wave of searches, to exchange their outcomes.
+_FEWEST_WAVES, _MOST_IN_A_WAVE = 4, 2**16
+
+Outcomes = Generator[Outcome | None, None, None]
+
+
+class Collector:
+    def __init__(self, opened: Opened, plan: Plan, chosen: list[Any]) -> None:
+        self.opened, self.plan, self.job, self.devices = opened, plan, opened.job, chosen
+        self.saving = opened.file.path is not None
+        self.outcomes: Any = None
+        self.finished = 0  # Searches before this one have met the limits of this call.
+        self.started = 0  # Searches before this one have a tally, perhaps of a smaller budget.
+        self.arriving: tuple[int, Outcome] | None = None
+        self.resumed: UnderWay | None = None
+        self.under_way: Callable[[], list[UnderWay]] = list
+        self.stepper: tuple[int, PythonStepper] | None = None
+        self.saved_step: Any = None  # A Python search's place, and its unfinished step.
+        if self.saving:
+            self._allocate(self._blank())
+        if opened.file.saved is not None:
+            self._restore(opened.file.saved)
+
+    def run(self) -> Result:
+        options, total, file = self.job.options, self.plan.total, self.opened.file
+        self._meet_other_hosts()
+        writes = self.devices[0].process_index == jax.process_index()
+        saving = file.saving(self._contents) if writes else contextlib.nullcontext()
+        outcomes = self._python() if self.job.objective is None else self._compiled()
+        bar = progress_bar(options.progress, total, "searches", self.finished)
+        with bar, saving, contextlib.closing(outcomes):
+            for outcome in outcomes:
+                if outcome is not None:
+                    self.arriving = self.finished, outcome
+                    self._take_in()
+                    bar.update(len(outcome[0].fun))
+                file.save_if_due()
+                if outcome is not None and self._is_told_to_stop():
+                    break
+        self._meet_other_hosts()
+        if self.finished < total:
+            blank, _ = self._blank()
+            skipped = blank.replace(status=np.array([Status.CALLBACK], np.int32))
+            unrun = slice(max(self.finished, self.started), None)
+            jax.tree.map(lambda a, new: a.__setitem__(unrun, new), self.outcomes[0], skipped)
+        return self.outcomes[0]
+
+    def _take_in(self) -> None:
+        """Safe to repeat, so that a save can finish it if Ctrl-C lands halfway."""
+        if self.arriving is not None:
+            start, outcome = self.arriving
+            self._put(start, outcome)
+            self.finished = start + len(outcome[0].fun)
+
+    def _is_told_to_stop(self) -> bool:
+        callback = self.job.options.callback
+        if callback is None:
+            return False
+        stop = asks_to_stop(callback(self._head(self.finished)[0]))
+        return bool(devices.from_all_hosts(self.devices, stop).any())
+
+    def _meet_other_hosts(self) -> None:
+        """No host may write the checkpoint until all have read it, nor leave until it is saved."""
+        if self.saving:
+            reached = devices.from_all_hosts(self.devices, np.int32([self.finished, self.started]))
+            if (reached != reached[0]).any():
+                raise ValueError(
+                    f"the hosts read different files at checkpoint {self.job.options.checkpoint}; "
+                    "put it on a file system that they share"
+                )
+
+    def _tickets(self, places: np.ndarray) -> Ticket:
+        tickets = self.plan.tickets(places)
+        data = {i: rows[tickets.row] for i, rows in self.job.arguments.rows.items()}
+        return tickets._replace(data=data, earlier=self._earlier(places))
+
+    def _compiled(self) -> Outcomes:
+        first, total, hosts = self.finished, self.plan.total, devices.hosts_of(self.devices)
+        if first == total:
+            return
+        share, own = -(-total // len(hosts)), devices.own(self.devices)
+        tiles = Tiles(self.plan.shared, self._tickets, share, own, self.saving, self.resumed)
+        self.under_way = tiles.under_way
+        if len(hosts) == 1:
+            options = self.job.options
+            yield from tiles.run(first, total, options.progress or options.callback is not None)
+            return
+        size, blank = min(-(-share // _FEWEST_WAVES), _MOST_IN_A_WAVE), self._blank()
+        for wave in range(first, total, size * len(hosts)):
+            start = min(wave + size * hosts.index(jax.process_index()), total)
+            end = min(start + size, total)
+            parts = [part for part in tiles.run(start, end, False) if part is not None]
+            parts += [(blank[0], blank[1] if self.saving else None)] * (size - (end - start))
+            everyones = devices.from_all_hosts(self.devices, _joined(parts))
+            yield jax.tree.map(lambda a, n=total - wave: np.concatenate(a)[:n], everyones)
+
+    def _python(self) -> Outcomes:
+        job, file = self.job, self.opened.file
+
+        def after_call() -> None:
+            self.opened.note_witness(stepper.witness._replace(row=ticket.row))
+            file.save_if_due()
+
+        with open_workers(job.options.workers, job.setup.box.dtype == np.float64) as submit:
+            hook = after_call if self.saving else None
+            objective = PythonObjective(job.functions, submit, job.options.vectorized, hook)
+            for place in range(self.finished, self.plan.total):
+                ticket = self.plan.tickets(place)
+                setup, args = self.plan.setup_of(ticket), job.arguments.of_row(ticket.row)
+                run = self._resumed_at(place)
+                run = run or first_run(setup, ticket.row, ticket.run, self._earlier(place))
+                step = (
+                    self.saved_step[1] if self.saved_step and self.saved_step[0] == place else None
+                )
+                stepper = PythonStepper(setup, objective, args, run, step)
+                self.stepper = place, stepper
+                while not stepper.done:
+                    stepper.advance(single_step=True)
+                outcome = stepper.result(), stepper.run.tally if self.saving else None
+                yield jax.tree.map(lambda leaf: np.asarray(leaf)[None], outcome)
+
+    def _resumed_at(self, place: int) -> Run | None:
+        if self.resumed is None or place not in self.resumed[0]:
+            return None
+        index = np.flatnonzero(self.resumed[0] == place)[0]
+        return jax.tree.map(lambda leaf: leaf[index], self.resumed[1])
+
+    def _earlier(self, places: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf[places], self.outcomes[1]) if self.saving else None
+
+    def _blank(self) -> Outcome:
+        blank = run_compiled(_unstarted, self.job.setup)
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[None], blank)
+
+    def _allocate(self, like: Outcome) -> None:
+        total = self.plan.total
+        self.outcomes = jax.tree.map(lambda a: np.zeros((total, *a.shape[1:]), a.dtype), like)
+
+    def _put(self, start: int, outcome: Outcome) -> None:
+        if self.outcomes is None:
+            self._allocate(outcome)
+        for whole, part in zip(*map(jax.tree.leaves, (self.outcomes, outcome)), strict=True):
+            whole[start : start + len(part)] = part
+
+    def _head(self, count: int) -> Outcome:
+        return jax.tree.map(lambda leaf: leaf[:count], self.outcomes)
+
+    def _limits(self) -> list[float]:
+        setup = self.job.setup
+        return [float(setup.max_evals), float(setup.target), float(setup.patience)]
+
+    def _contents(self) -> dict[str, Any]:
+        self._take_in()
+        outcomes, parts = self._head(max(self.finished, self.started)), self.under_way()
+        step, spent = self.saved_step, outcomes[0].nfev.max(initial=0)
+        if self.stepper is not None:
+            place, stepper = self.stepper
+            parts = [jax.tree.map(lambda leaf: np.asarray(leaf)[None], (place, stepper.run))]
+            step = (place, stepper.under_way) if not step or place >= step[0] else step
+        under_way = None
+        if parts := [*parts, *filter(None, [self.resumed])]:
+            places, runs = _joined(parts)
+            latest = np.unique(places, return_index=True)[1]
+            kept = latest[places[latest] >= self.finished]
+            under_way = places[kept], named_leaves(jax.tree.map(lambda leaf: leaf[kept], runs))
+            spent = runs.tally.nfev.max(initial=spent)
+        return self.opened.description | {
+            "outcomes": named_leaves(outcomes),
+            "finished": self.finished,
+            "under way": under_way,
+            "step": step,
+            "limits": self._limits(),
+            "spent": int(spent),
+        }
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self.started = len(saved["outcomes"]["0/fun"])
+        path = str(self.opened.file.path)
+        results, tallies = restore_leaves(
+            self._head(self.started), saved["outcomes"], path, fills=True
+        )
+        self._put(0, (results, self.opened.regridded(tallies)))
+        self.finished = saved["finished"] if saved["limits"] == self._limits() else 0
+        self.saved_step, places = saved.get("step"), np.arange(self.started)
+        if saved.get("under way") and len(saved["under way"][0]):
+            own, leaves = saved["under way"]
+            runs = self.opened.restored_run(leaves, len(own))
+            self.resumed = own, jax.device_get(run_compiled(_reopened, self.job.setup, runs))
+            places, tallies = _joined([(places, tallies), (own, runs.tally)])
+        best = Witness(None, np.nan)
+        for i in np.flatnonzero(np.isfinite(tallies.best.value))[:1]:
+            best = Witness(
+                tallies.best_x[i, :, 0], tallies.best.value[i], self.plan.tickets(places[i]).row
+            )
+        self.opened.check_values(best)
+
+
+def _joined(parts: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+def _unstarted(setup: Setup) -> Outcome:
+    run = loop.start(setup)
+    return loop.conclude(setup, run), run.tally
+
+
+def _reopened(setup: Setup, runs: Run) -> Run:
+    return jax.vmap(lambda run: loop.reopen(setup, run))(runs)

@@ -1,0 +1,133 @@
+"""The keywords of a search, declared once, and readers for those that are plain numbers."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxswarm.problem.layout import as_numbers, is_key, is_traced
+
+MOST_EVALS = 2_000_000_000
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _option(default: Any, *also_in: str) -> Any:
+    """A keyword of `minimize` and `minimize_batch`, and of the other calls named."""
+    return dataclasses.field(default=default, metadata={"calls": also_in})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """`minimize` documents them."""
+
+    policy: Any = _option(None, "init")
+    args: Any = _option(())
+    seed: Any = _option(0, "init")
+    max_evals: int | None = _option(None, "init", "train")
+    target: float | None = _option(None, "init", "train")
+    patience: int | None = _option(None, "init", "train", "sweep")
+    x0: Any = _option(None, "init", "train")
+    integrality: Any = _option(None, "init", "train")
+    periodic: Any = _option(None, "init", "train")
+    constraints: Any = _option(None, "train")
+    equality_tolerance: float | None = _option(None, "train", "sweep")
+    features: Callable[..., Any] | None = _option(None, "train", "sweep")
+    gradient: bool | str = _option("auto", "train", "sweep")
+    dtype: Any = _option(None, "init", "train", "sweep")
+    jit: bool = _option(True)
+    workers: Any = _option(None, "sweep")
+    vectorized: bool = _option(False)
+    callback: Callable[..., Any] | None = _option(None)
+    progress: bool = _option(False)
+    history: bool | int = _option(False, "init")
+    checkpoint: Any = _option(None)
+    resume: bool = _option(False)
+
+    @classmethod
+    def names(cls, call: str) -> list[str]:
+        """The keywords that a call takes."""
+        fields = dataclasses.fields(cls)
+        return [
+            f.name for f in fields if call.startswith("minimize") or call in f.metadata["calls"]
+        ]
+
+    @classmethod
+    def of(cls, call: str, keywords: Mapping[str, Any], own: Iterable[str] = ()) -> Options:
+        """Refuses by name what the call cannot honour. Its `own` keywords are left out."""
+        names = cls.names(call)
+        for name in sorted(keywords.keys() - {*names, *own}):
+            raise TypeError(
+                f"{call}() got an unexpected keyword argument {name!r}; it takes "
+                f"{', '.join([*names, *own])}"
+            )
+        return cls(**{name: keywords[name] for name in names if name in keywords})
+
+    def check_modes(self) -> None:
+        for name in ("callback", "features"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise TypeError(f"{name} must be a function")
+        if self.gradient != "auto" and not isinstance(self.gradient, bool):
+            raise ValueError(f"gradient must be 'auto', True or False, not {self.gradient!r}")
+        parallel = self.workers not in (None, 1)
+        for wrong, complaint in (
+            (self.jit and parallel, "workers call fun from Python; pass jit=False too"),
+            (self.jit and self.vectorized, "vectorized needs jit=False; JAX vectorises itself"),
+            (parallel and self.vectorized, "pass workers or vectorized=True, not both"),
+            (not self.jit and self.gradient is True, "gradient=True needs JAX; drop jit=False"),
+            (self.resume and self.checkpoint is None, "resume=True needs a checkpoint path"),
+        ):
+            if wrong:
+                raise ValueError(complaint)
+
+    def refuse_python(self) -> None:
+        """For a call inside one of the user's JAX transformations."""
+        given = [name for name in ("callback", "progress", "checkpoint") if getattr(self, name)]
+        for name in given if self.jit else ["jit=False"]:
+            raise ValueError(f"{name} needs Python, so it cannot run inside jax.jit or vmap")
+
+
+def shows_options(function: Function) -> Function:
+    """Spells out a function's `**options` in the signature that `help` and editors show."""
+    signature, declared = inspect.signature(function), inspect.signature(Options).parameters
+    *own, _ = signature.parameters.values()
+    options = [declared[name] for name in Options.names(function.__name__)]
+    function.__signature__ = signature.replace(parameters=[*own, *options])  # type: ignore[attr-defined]
+    return function
+
+
+def read_count(value: Any, name: str, default: int, most: int = MOST_EVALS) -> Any:
+    """A positive int32. Whole floats such as 1e5 are welcome."""
+    if value is None:
+        return np.int32(default)
+    if is_traced(value):
+        if np.shape(value):
+            raise ValueError(f"{name} must be one number, not shape {np.shape(value)}")
+        return jnp.asarray(value, jnp.int32)
+    number = as_numbers(value, name)
+    if isinstance(value, bool) or number.ndim or not 1 <= number <= most or number % 1:
+        raise ValueError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
+    return np.int32(number)
+
+
+def read_seed(seed: Any) -> tuple[Any, Any]:
+    """The two 32-bit words of a seed, and whether it is valid."""
+    if is_key(seed):
+        seed = jax.random.key_data(seed)
+    if getattr(seed, "shape", None) == (2,) and seed.dtype == np.uint32:
+        return (seed if is_traced(seed) else np.asarray(seed)), np.True_
+    whole = getattr(seed, "shape", None) == () and seed.dtype.kind in "iu"
+    if whole and is_traced(seed):
+        high = seed >> 32 if seed.dtype.itemsize == 8 else jnp.zeros_like(seed)
+        return jnp.stack([high, seed]).astype(np.uint32), seed >= 0
+    if not (whole or isinstance(seed, numbers.Integral)):
+        raise TypeError(f"seed must be one integer or one default JAX key, not {seed!r}")
+    if not 0 <= int(seed) < 2**64:
+        raise ValueError(f"seed must be from 0 to 2**64 - 1, not {seed}")
+    return np.array(divmod(int(seed), 2**32), np.uint32), np.True_
