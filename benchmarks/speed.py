@@ -62,7 +62,7 @@ def ours(fun, shape, policy=None, **options):
         policy=policy or PSO(shape.particles, "global"),
         runs=shape.searches,
         max_evals=shape.particles * shape.iterations,
-        **options,
+        **{"dtype": jnp.float32} | options,
     )
     batch()
     return lambda: batch().fun
@@ -109,21 +109,27 @@ def batch(options):
 
 
 def shapes(options):
-    """Global-best PSO on Rosenbrock at other shapes, warm"""
+    """Global-best PSO at other shapes, warm"""
     for shape in (
         Shape(1, 32, 10, 200),
         Shape(1024, 16, 2, 200),
+        Shape(),
         Shape(100_000, 16, 2, 10),
         Shape(128, 32, 100, 200),
         Shape(16, 32, 1000, 200),
         Shape(32, 1000, 10, 200),
         Shape(1, 1000, 1000, 100),
+        Shape(dimension=24),
     ):
-        shape = shape.shrunk(options)
-        _, seconds = fastest(ours(rosenbrock, shape), 0.3)
-        _, theirs = fastest(evosax_pso(rosenbrock, SIDE, *shape), 0.3)
+        shape, fun = shape.shrunk(options), rastrigin if shape.dimension == 24 else rosenbrock
+        _, seconds = fastest(ours(fun, shape))
+        _, theirs = fastest(evosax_pso(fun, SIDE, *shape))
         times = {"ms": 1e3 * seconds, "evosax, ms": 1e3 * theirs, "times as fast": theirs / seconds}
-        yield shape._asdict() | {name: rounded(value) for name, value in times.items()}
+        yield (
+            {"function": fun.__name__}
+            | shape._asdict()
+            | {name: rounded(value) for name, value in times.items()}
+        )
 
 
 def topology(options):
@@ -136,13 +142,43 @@ def topology(options):
 
 
 def cma(options):
-    """The default with gradient=False beside CMA-ES: 256 searches x 10-D x 6,400 evaluations"""
-    shape = Shape(256, 16, 10, 400).shrunk(options)
-    batches = {
-        "evosax's CMA-ES, 16 a generation": (shape, evosax_cma(rosenbrock, SIDE, *shape)),
-        options.default: (shape, ours(rosenbrock, shape, options.default, gradient=False)),
-    }
-    return rates(rosenbrock, batches)
+    """The default with gradient=False beside evosax's CMA-ES: 512 searches x 6,400 evaluations"""
+    for dimension in (4, 8, 10, 16, 40):
+        shape = Shape(512, 16, dimension, 400).shrunk(options)
+        # A quarter of the searches take CMA-ES long enough, and it is as fast on each.
+        few = shape._replace(searches=-(-shape.searches // 4))
+        values, seconds = fastest(evosax_cma(rosenbrock, SIDE, *few))
+        row = {"dimension": dimension, "CMA-ES, million/s": few.evaluations / seconds / 1e6}
+        for dtype in ("float32", "float64"):
+            found, seconds = fastest(
+                ours(rosenbrock, shape, options.default, gradient=False, dtype=dtype), 2
+            )
+            row[f"{dtype}, million/s"] = shape.evaluations / seconds / 1e6
+        row["times as fast"] = row["float32, million/s"] / row["CMA-ES, million/s"]
+        row |= {"CMA-ES, median": np.median(values), "float64, median": np.median(found)}
+        yield {name: rounded(value) for name, value in row.items()}
+
+
+def default(options):
+    """The default at its own settings, and inside `jax.jit`: 512 searches x 10-D x 6,400"""
+    shape = Shape(512, 16, 10, 400).shrunk(options)
+    for gradient in (False, True):
+        row = {}
+        for dtype in ("float32", "float64"):
+            call = ours(rosenbrock, shape, options.default, gradient=gradient, dtype=dtype)
+            row[f"{dtype}, million/s"] = shape.evaluations / fastest(call, 2)[1] / 1e6
+        call = ours(rosenbrock, shape, options.default, gradient=gradient)
+        row["CPU time in jit, times the plain call's"] = cpu_time(jax.jit(call)) / cpu_time(call)
+        yield {"gradient": gradient} | {name: rounded(value) for name, value in row.items()}
+
+
+def cpu_time(call):
+    times = []
+    for _ in range(5):
+        began = time.process_time()
+        jax.block_until_ready(call())
+        times.append(time.process_time() - began)
+    return min(times)
 
 
 def first(options):
@@ -156,7 +192,8 @@ def repeat(options):
     for policy in ("pso", options.default):
 
         def search(seed, policy=policy):
-            return jaxswarm.minimize(rosenbrock, [(-SIDE, SIDE)] * 2, policy=policy, seed=seed).fun
+            settings = {"policy": policy, "seed": seed, "dtype": jnp.float32}
+            return jaxswarm.minimize(rosenbrock, [(-SIDE, SIDE)] * 2, **settings).fun
 
         calls = (functools.partial(each, 1) for each in (search, jax.jit(search)))
         whole, compute = (1e3 * np.median([timed(call)[1] for _ in range(51)]) for call in calls)
@@ -246,7 +283,7 @@ def sweep(options):
 PARTS = {
     part.__name__: part
     for part in (
-        batch, shapes, topology, cma, first, repeat, memory, scaling, stopping, python, workers,
+        batch, shapes, topology, cma, default, first, repeat, memory, scaling, stopping, python, workers,
         large, sweep,
     )
 }  # fmt: skip

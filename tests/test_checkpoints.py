@@ -23,7 +23,7 @@ from trials import (
 import jaxswarm
 from jaxswarm import Status
 from jaxswarm.files.storage import load_tree
-from jaxswarm.running import checkpoints
+from jaxswarm.files import checkpoint_file
 
 PSO = sized("pso")
 ROWS = [Terrain(ripple=4)] * 12
@@ -68,7 +68,7 @@ def test_a_finished_search_resumes_without_evaluating(path):
 
 
 def test_ctrl_c_stops_a_compiled_search_and_saves_it(path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpoint_file, "SECONDS_BETWEEN_SAVES", 0)
     ended = threading.Event()
 
     def press_ctrl_c():
@@ -91,10 +91,10 @@ def test_ctrl_c_stops_a_compiled_search_and_saves_it(path, monkeypatch):
 
 SAVES_EACH_STEP = """
 import sys
-from jaxswarm.running.checkpoints import Saver
+from jaxswarm.files.checkpoint_file import CheckpointFile
 from trials import rippled, search_python, sized
 
-Saver.save_if_due = Saver.save
+CheckpointFile.save_if_due = CheckpointFile.save
 search_python(sized("pso"), rippled, max_evals=10**9, checkpoint=sys.argv[1])
 """
 

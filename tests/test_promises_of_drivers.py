@@ -27,9 +27,11 @@ import jaxswarm
 from jaxswarm import Bounds, Policy, Proposal, Status
 from jaxswarm.problem.arguments import read_arguments
 from jaxswarm.problem.bounds import read_bounds
-from jaxswarm.problem.traced import Functions, trace_objective
-from jaxswarm.running import programs, tiles
-from jaxswarm.running.job import Options, make_job
+from jaxswarm.problem.functions import Functions
+from jaxswarm.problem.traced import trace_objective
+from jaxswarm.running import geometry, programs, tiles
+from jaxswarm.running.job import make_job
+from jaxswarm.running.options import Options
 
 PSO = sized("pso")
 LINE = [(-5, 5)]

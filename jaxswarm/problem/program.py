@@ -37,6 +37,13 @@ class Program:
         leaves = jax.tree.leaves(inputs)
         return self.outputs.unflatten(jax.core.eval_jaxpr(self._runnable, [], *constants, *leaves))
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.key)
+
     @functools.cached_property
     def is_foreign(self) -> bool:
         return any(map(is_foreign, self.jaxpr.eqns))

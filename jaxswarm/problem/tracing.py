@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxswarm.problem.fingerprint import array_digest
 from jaxswarm.problem.jaxprs import equations, numbers_in
-from jaxswarm.problem.layout import is_key
+from jaxswarm.problem.layout import is_key, is_traced
 from jaxswarm.problem.program import Program
 
 _SIGNS_OF_TRACING = ("Tracer", "JAX arrays are immutable", "non-tuple sequence", "static start")
 _SIGNS_OF_A_SHAPE = ("static start", "Shapes must be", "__index__", "arange")
+_REMEMBERED, _MOST_HASHED = 16, 100_000
 _RETRACES_AFTER_A_DRAW = 24  # A draw from two values may well come out the same once.
 
 
@@ -62,10 +65,13 @@ def trace_repeatably(function: Callable[..., Any], *inputs: Any) -> tuple[Progra
     before = _global_random_state()
     closed, shapes = trace()
     program, constants = Program.of(closed, shapes)  # Copies them, before they can change.
-    first = _contents(program.jaxpr, constants)
-    for _ in range(1 if _global_random_state() == before else _RETRACES_AFTER_A_DRAW):
+    drew = _global_random_state() != before
+    small = sum(map(np.size, constants)) <= _MOST_HASHED and not is_traced(constants)
+    # An earlier call's trace will do as the second.
+    earlier = _traces_like(program, *map(array_digest, constants)) if small else []
+    for _ in range(_RETRACES_AFTER_A_DRAW if drew else 0 if earlier else 1):
         again = trace()[0]
-        second = _contents(again.jaxpr, again.consts)
+        first, second = _contents(program.jaxpr, constants), _contents(again.jaxpr, again.consts)
         if len(first) != len(second) or not all(map(_same, first, second)):
             raise ValueError(
                 "fun, or another function of this call, gave different numbers when JAX traced it "
@@ -73,12 +79,19 @@ def trace_repeatably(function: Callable[..., Any], *inputs: Any) -> tuple[Progra
                 "Compiling would freeze one draw. Pass jit=False, or draw them once and pass them "
                 "in args"
             )
+    earlier[:] = [True]
     return program, constants
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _traces_like(*key: Any) -> list[bool]:
+    """Empty until such a trace has proved repeatable."""
+    return []
 
 
 def _global_random_state() -> Any:
     state: Any = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
-    return [np.asarray(part).tolist() for part in state.values()], random.getstate()
+    return [np.asarray(part).tobytes() for part in state.values()], random.getstate()
 
 
 def _contents(jaxpr: Any, constants: Any) -> list[Any]:

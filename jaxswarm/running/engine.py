@@ -76,10 +76,8 @@ class Geometry:
         return self.packing.unpack({name: block.T for name, block in pool.items()})
 
     def empty_pool(self, xp: Any = jnp) -> Blocks:
-        shapes = jax.eval_shape(
-            self.packing.pack, self.packing.structure.unflatten(self.packing.shapes)
-        )
-        return {name: xp.zeros((self.slots, a.size), a.dtype) for name, a in shapes.items()}
+        blocks = self.packing.blocks.items()
+        return {name: xp.zeros((self.slots, size), dtype) for name, (size, dtype) in blocks}
 
 
 def family_of(path: Any) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from typing import Any
 
 import jax
@@ -15,11 +14,11 @@ from jaxswarm.running.engine import Geometry, Shared, family_of
 from jaxswarm.running.packing import Packing
 from jaxswarm.running.programs import program_for
 
-_CPU_LANES = int(os.environ.get("W", 16))
 _CPU_SLOTS, _CPU_TILE_BYTES = 512, 2**24
-# Lanes take longer to compile, and gain nothing once a search's own arrays fill the vectors.
-_FEWEST_FOR_LANES = int(os.environ.get("FEW", 64))
-_MOST_LANE_BYTES = int(os.environ.get("LB", 2**16))
+# As many lanes as keep one array of a group's points in the first cache.
+_FEWEST_LANES, _MOST_LANES, _GROUP_BYTES = 16, 32, 2**15
+# Lanes take twice as long to compile, and gain nothing once a search's own arrays are large.
+_FEWEST_SEARCHES_FOR_LANES, _MOST_POINT_BYTES, _MOST_STEP_BYTES = 128, 2**13, 2**17
 _ASSUMED_MEMORY = 2**30  # Of a device that does not report its own.
 # The pool going in and coming out, a fresh one, and a group's state before and after a step.
 _STATE_COPIES = 6
@@ -40,10 +39,16 @@ def plan_geometry(shared: Shared, row_bytes: int, total: int, device: Any) -> Ge
     step_bytes = max([n_points * plain, *differentiated])
     if is_cpu(device):
         slots = _power_of_two(min(_CPU_TILE_BYTES / slot_bytes, _CPU_SLOTS))
-        light = max(packing.n_bytes, step_bytes) <= _MOST_LANE_BYTES
-        in_lanes = light and not shared.objective.plain.is_foreign
-        in_lanes = in_lanes and min(total, slots) >= _FEWEST_FOR_LANES
-        return Geometry(slots, _CPU_LANES if in_lanes else 1, True, packing)
+        point_bytes = n_points * setup.box.dimension * setup.box.dtype.itemsize
+        light = (
+            point_bytes <= _MOST_POINT_BYTES
+            and max(packing.n_bytes, step_bytes) <= _MOST_STEP_BYTES
+        )
+        many = min(total, slots) >= _FEWEST_SEARCHES_FOR_LANES
+        if not (light and many) or shared.objective.plain.is_foreign:
+            return Geometry(slots, 1, True, packing)
+        lanes = min(max(_power_of_two(_GROUP_BYTES / point_bytes), _FEWEST_LANES), _MOST_LANES)
+        return Geometry(slots, lanes, True, packing)
     memory = (device.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
     step_bytes += _policy_bytes(shared)
     affordable = _power_of_two(memory / 4 / (_STATE_COPIES * slot_bytes + step_bytes))

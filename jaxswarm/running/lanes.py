@@ -47,9 +47,8 @@ _FOLDS = {
     "reduce_or": lax.bitwise_or,
 }
 _CHEAP_BRANCH = 64  # Numbers computed in a lane, below which skipping a branch saves nothing.
-import os
-
-_MOST_UNROLLED = int(os.environ.get("UNROLL", 16))
+_MOST_UNROLLED, _PARTS = 16, 8  # A longer sum is first folded into an eighth of its length.
+_REUSES = 4  # From this many uses on, a value is worth storing.
 
 
 class Value(NamedTuple):
@@ -124,6 +123,13 @@ def pick(chosen: Any, new: Any, old: Any) -> Any:
     """`new` in the chosen lanes, and `old` in the others."""
     if new is old:
         return old
+    if new.size >= _REUSES * chosen.size and new.dtype.kind == "f":
+        # On a CPU this is faster than a select, which becomes a masked store.
+        words = np.dtype(f"i{new.dtype.itemsize}")
+        mask = lax.optimization_barrier(-chosen.astype(words))
+        a, b = (lax.bitcast_convert_type(each, words) for each in (new, old))
+        mask = lax.broadcast_in_dim(mask, new.shape, (new.ndim - 1,))
+        return lax.bitcast_convert_type(b ^ ((a ^ b) & mask), new.dtype)
     return lax.select(lax.broadcast_in_dim(chosen, new.shape, (new.ndim - 1,)), new, old)
 
 
@@ -156,9 +162,17 @@ def _elementwise(lanes: Lanes, equation: Any, inputs: list[Value]) -> list[Any]:
         if own == shape or (not own and takes_scalars):
             return value.array
         axes = (*range(len(own) - value.mapped), *[len(shape) - 1] * value.mapped)
-        return lax.broadcast_in_dim(value.array, shape, axes)
+        return _repeated(lanes, value, shape, axes)
 
     return bind(equation, *map(full, inputs))
+
+
+def _repeated(lanes: Lanes, value: Value, shape: tuple[int, ...], axes: tuple[int, ...]) -> Any:
+    """A broadcast. Without the barrier XLA would compute the value again for each repeat."""
+    array = value.array
+    if lanes.on_cpu and value.mapped and np.prod(shape) >= _REUSES * array.size:
+        array = lax.optimization_barrier(array)
+    return lax.broadcast_in_dim(array, shape, axes)
 
 
 def _axis_blind(lanes: Lanes, equation: Any, inputs: list[Value]) -> list[Any]:
@@ -178,29 +192,34 @@ def _fold(lanes: Lanes, equation: Any, inputs: list[Value]) -> list[Any]:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _folded(array: Any, axis: int, combine: Any) -> Any:
-    while (length := array.shape[axis]) > 1:
-        parts = min(length, _MOST_UNROLLED)
-        parts = -(-length // -(-length // parts)) if length % parts else parts
-        size = length // parts
-        pieces = [
-            lax.slice_in_dim(array, i * size, (i + 1) * size, axis=axis) for i in range(parts)
+    length, terms = array.shape[axis], []
+    size = length // _PARTS if length > _MOST_UNROLLED else 0
+    if size:
+        parts = [
+            lax.slice_in_dim(array, i * size, (i + 1) * size, axis=axis) for i in range(_PARTS)
         ]
-        rest = [lax.slice_in_dim(array, parts * size, length, axis=axis)] * (parts * size < length)
-        array = lax.concatenate([functools.reduce(combine, pieces), *rest], axis)
-        if array.shape[axis] > 1:
-            array = lax.optimization_barrier(array)
-    return lax.squeeze(array, (axis,))
+        terms.append(
+            _folded(lax.optimization_barrier(functools.reduce(combine, parts)), axis, combine)
+        )
+    terms += [
+        lax.index_in_dim(array, i, axis, keepdims=False) for i in range(size * _PARTS, length)
+    ]
+    return functools.reduce(combine, terms)
 
 
 def _broadcast(lanes: Lanes, equation: Any, inputs: list[Value]) -> list[Any]:
     shape, axes = equation.params["shape"], equation.params["broadcast_dimensions"]
-    return [lax.broadcast_in_dim(inputs[0].array, (*shape, lanes.count), (*axes, len(shape)))]
+    return [_repeated(lanes, inputs[0], (*shape, lanes.count), (*axes, len(shape)))]
 
 
 def _reshape(lanes: Lanes, equation: Any, inputs: list[Value]) -> list[Any] | None:
     if equation.params["dimensions"] is not None:
         return None
-    return [lax.reshape(inputs[0].array, (*equation.params["new_sizes"], lanes.count))]
+    array, shape = inputs[0].array, (*equation.params["new_sizes"], lanes.count)
+    if lanes.on_cpu and [n for n in shape if n > 1] != [n for n in array.shape if n > 1]:
+        # Fused with its neighbours, it would divide to find the index of every element.
+        return [lax.optimization_barrier(lax.reshape(lax.optimization_barrier(array), shape))]
+    return [lax.reshape(array, shape)]
 
 
 def _transpose(lanes: Lanes, equation: Any, inputs: list[Value]) -> list[Any]:

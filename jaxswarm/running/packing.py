@@ -31,6 +31,14 @@ class Packing:
     def n_bytes(self) -> int:
         return sum(shape.size * shape.dtype.itemsize for shape in self.shapes)
 
+    @property
+    def blocks(self) -> dict[str, tuple[int, Any]]:
+        """The length and type of each block."""
+        blocks: dict[str, tuple[int, Any]] = {}
+        for name, shape in zip(self.names, self.shapes, strict=True):
+            blocks[name] = blocks.get(name, (0,))[0] + shape.size, shape.dtype
+        return blocks
+
     def pack(self, tree: Any, xp: Any = jnp) -> Blocks:
         pieces: dict[str, list[Any]] = {}
         for name, shape, leaf in zip(self.names, self.shapes, jax.tree.leaves(tree), strict=True):

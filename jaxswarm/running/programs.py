@@ -13,16 +13,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxswarm.problem.precision import default_device
+
 CACHED_PROGRAMS = 64
 
 
-# XLA hands small sums and products to its YNN library, whose calls cost more than they save.
-_WITHOUT_YNN = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# XLA hands sums to its YNN library, whose calls cost more than they save at a search's sizes.
+_CPU_SETTINGS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)
 def _jitted(
-    function: Callable[..., Any], options: tuple[Any, ...], alone: bool, signature: Hashable
+    function: Callable[..., Any],
+    options: tuple[Any, ...],
+    tuned: bool,
+    donated: Any,
+    signature: Hashable,
 ) -> Any:
     def program(*inputs: Any) -> Any:
         # The user's functions were traced under the user's settings; these apply to ours.
@@ -30,30 +39,28 @@ def _jitted(
             return function(*inputs, **dict(options))
 
     program.__name__ = function.__name__
-    import json
-    import os
-
     return jax.jit(
-        program,
-        compiler_options=json.loads(os.environ["XO"])
-        if "XO" in os.environ and alone
-        else _WITHOUT_YNN
-        if alone
-        else None,
+        program, donate_argnums=donated, compiler_options=_CPU_SETTINGS if tuned else None
     )
 
 
 def program_for(
-    function: Callable[..., Any], *inputs: Any, alone: bool = False, **options: Hashable
+    function: Callable[..., Any],
+    *inputs: Any,
+    alone: bool = False,
+    donated: int | None = None,
+    **options: Hashable,
 ) -> Any:
     """`function` compiled for inputs like these, with `options` as static keywords.
 
     A program that runs `alone`, never inside another, can have the compiler set for it.
+    It may overwrite the input at the position `donated`.
     """
     leaves, structure = jax.tree.flatten(inputs)
     shapes = tuple((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
     signature: Any = structure, shapes
-    return _jitted(function, tuple(options.items()), alone, signature)
+    tuned = alone and default_device().platform == "cpu"
+    return _jitted(function, tuple(options.items()), tuned, donated, signature)
 
 
 def run_compiled(function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:

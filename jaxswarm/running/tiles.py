@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import queue
 import threading
 import time
@@ -21,20 +22,29 @@ import numpy as np
 from jaxswarm.problem.workers import core_count
 from jaxswarm.running import engine, geometry
 from jaxswarm.running.engine import Outcome, Shared, Ticket
+from jaxswarm.running.packing import Blocks
 from jaxswarm.running.programs import program_for
 from jaxswarm.running.state import Run
 from jaxswarm.running.steppers import Pace
 
 _SECONDS_BETWEEN_LOOKS = 0.2
+_TILES_AHEAD = 4  # For each thread, past the oldest that is unfinished.
 _TILES_TO_A_THREAD = 4  # At least, if the searches run in turn or someone is watching.
 
 UnderWay = tuple[np.ndarray, Run]  # Places in the batch, and their searches along a first axis.
 
 
 @dataclasses.dataclass
-class _Tile:
-    places: np.ndarray
-    pool: Any = None  # As of the latest call.
+class _Station:
+    """What one thread works with. Each call overwrites the pool, under the lock."""
+
+    program: Any
+    shared: Shared
+    pool: Blocks
+    device: Any
+    pace: Pace
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    places: np.ndarray | None = None  # Of the searches in the pool.
 
 
 class Tiles:
@@ -61,23 +71,24 @@ class Tiles:
             shared, row_bytes, -(-total // len(devices)), devices[0]
         )
         self.x64 = shared.setup.box.dtype == np.float64
-        self.open = collections.deque[tuple[_Tile, futures.Future[Outcome]]]()
-        self.stopped = threading.Event()
-        self.idle = queue.SimpleQueue[Any]()
+        self.keep_tally, self.stopped = keep_tally, threading.Event()
+        self.waiting: dict[int, UnderWay] = {}  # Finished tiles that have not been handed over.
+        self.stations: list[_Station] = []
+        self.idle = queue.SimpleQueue[_Station]()
         self.n_threads = max(core_count() if self.geometry.on_cpu else 1, len(devices))
         work = shared.objective.work(shared.setup.policy.n_points) * self.geometry.lanes
         tickets, count = self._tickets(np.zeros(1, int)), np.int32(0)
-        fresh, empty = np.zeros(self.geometry.slots, bool), self.geometry.empty_pool(np)
-        stations = []
-        for device in devices:
-            placed, pool = jax.device_put((shared, empty), device)
-            inputs = placed, tickets, pool, fresh, count, count
-            settings = {"geometry": self.geometry, "keep_tally": keep_tally}
-            program = program_for(engine.work, *inputs, alone=True, **settings)
-            # Compiled here, once, under the caller's settings, which other threads lack.
-            stations.append((program.lower(*inputs).compile(), placed, pool, device))
-        for thread in range(self.n_threads):
-            self.idle.put((*stations[thread % len(stations)], Pace(work)))
+        settings = {"geometry": self.geometry, "keep_tally": keep_tally}
+        fresh, programs = np.zeros(self.geometry.slots, bool), {}
+        for device in itertools.islice(itertools.cycle(devices), min(self.n_threads, total)):
+            pool = jax.device_put(self.geometry.empty_pool(np), device, may_alias=False)
+            if device not in programs:
+                inputs = jax.device_put(shared, device), tickets, pool, fresh, count, count
+                program = program_for(engine.work, *inputs, alone=True, donated=2, **settings)
+                # Compiled here, once, under the caller's settings, which other threads lack.
+                programs[device] = program.lower(*inputs).compile(), inputs[0]
+            self.stations.append(_Station(*programs[device], pool, device, Pace(work)))
+            self.idle.put(self.stations[-1])
 
     def run(self, first: int, end: int, watched: bool) -> Generator[Outcome | None, None, None]:
         """Yields the outcomes from `first` to `end` in order, and None now and then between."""
@@ -85,18 +96,21 @@ class Tiles:
         n_tiles = shares * -(-(end - first) // (shares * self.geometry.slots))
         size = -(-(end - first) // max(n_tiles, 1))
         starts = iter(range(first, end, max(size, 1)))
-        threads = futures.ThreadPoolExecutor(self.n_threads)
+        threads, queued = futures.ThreadPoolExecutor(len(self.stations)), collections.deque[Any]()
         try:
             while True:
-                while len(self.open) < 4 * self.n_threads and (start := next(starts, end)) < end:
-                    tile = _Tile(np.arange(start, min(start + size, end)))
-                    self.open.append((tile, threads.submit(self._finish, tile)))
-                if not self.open:
+                while (
+                    len(queued) < _TILES_AHEAD * self.n_threads
+                    and (start := next(starts, end)) < end
+                ):
+                    places = np.arange(start, min(start + size, end))
+                    queued.append((start, threads.submit(self._finish, places)))
+                if not queued:
                     return
-                oldest = self.open[0][1]
-                if futures.wait([oldest], _SECONDS_BETWEEN_LOOKS).done:
+                if futures.wait([queued[0][1]], _SECONDS_BETWEEN_LOOKS).done:
+                    start, oldest = queued.popleft()
                     yield oldest.result()
-                    self.open.popleft()
+                    self.waiting.pop(start, None)
                 else:
                     yield None
         except BaseException:
@@ -108,36 +122,47 @@ class Tiles:
     def under_way(self) -> list[UnderWay]:
         """The searches of every tile that has begun and has not yet been handed over."""
         found = []
-        for tile, _ in list(self.open):
-            if (pool := tile.pool) is not None:
-                used = {name: np.asarray(rows)[: len(tile.places)] for name, rows in pool.items()}
-                runs = self.geometry.runs_in(used)
-                found.append((tile.places, jax.tree.map(lambda a: np.moveaxis(a, -1, 0), runs)))
-        return found
+        for station in self.stations:
+            with station.lock:
+                if station.places is not None:
+                    found.append(self._searches(station.places, station.pool))
+        return [*self.waiting.copy().values(), *found]
+
+    def _searches(self, places: np.ndarray, pool: Blocks) -> UnderWay:
+        used = {name: np.array(rows)[: len(places)] for name, rows in pool.items()}
+        return places, jax.tree.map(lambda a: np.moveaxis(a, -1, 0), self.geometry.runs_in(used))
 
     def _tickets(self, places: np.ndarray) -> Ticket:
         return self.tickets_of(np.pad(places, (0, self.geometry.slots - len(places)), "edge"))
 
-    def _finish(self, tile: _Tile) -> Outcome:
-        station = program, shared, pool, device, pace = self.idle.get()
-        count, fresh = len(tile.places), np.ones(self.geometry.slots, bool)
+    def _finish(self, places: np.ndarray) -> Outcome:
+        station = self.idle.get()
         try:
             with jax.enable_x64(self.x64):
-                if self.resumed is not None:
-                    pool = jax.device_put(self._refilled(tile.places, fresh, *self.resumed), device)
-                tickets = self._tickets(tile.places)
-                while not self.stopped.is_set():
-                    effort, began = np.int32(pace.steps), time.monotonic()
-                    pool, outcome, left = program(
-                        shared, tickets, pool, fresh, np.int32(count), effort
-                    )
-                    pace.took(int(effort) - int(left), time.monotonic() - began)
-                    tile.pool, fresh = pool, np.zeros_like(fresh)
-                    if np.asarray(outcome[0].status)[:count].all():
-                        return jax.tree.map(lambda leaf: np.asarray(leaf)[:count], outcome)
-            raise futures.CancelledError
+                return self._finish_at(station, places)
         finally:
             self.idle.put(station)
+
+    def _finish_at(self, station: _Station, places: np.ndarray) -> Outcome:
+        count, fresh = np.int32(len(places)), np.ones(self.geometry.slots, bool)
+        tickets, refilled = self._tickets(places), None
+        if self.resumed is not None:
+            refilled = self._refilled(places, fresh, *self.resumed)
+            refilled = jax.device_put(refilled, station.device, may_alias=False)
+        while not self.stopped.is_set():
+            with station.lock:
+                effort, began = np.int32(station.pace.steps), time.monotonic()
+                inputs = station.shared, tickets, refilled or station.pool, fresh, count, effort
+                station.places = None  # A call that fails leaves no pool.
+                station.pool, outcome, left = station.program(*inputs)
+                station.pace.took(int(effort) - int(left), time.monotonic() - began)
+                station.places, refilled, fresh = places, None, np.zeros_like(fresh)
+            if np.asarray(outcome[0].status)[:count].all():
+                if self.keep_tally:
+                    self.waiting[places[0]] = self._searches(places, station.pool)
+                return jax.tree.map(lambda leaf: np.asarray(leaf)[:count], outcome)
+            time.sleep(0)  # Lets a save have the lock.
+        raise futures.CancelledError
 
     def _refilled(self, places: np.ndarray, fresh: np.ndarray, saved: np.ndarray, runs: Run) -> Any:
         """A pool with the saved searches of these places, which are then not `fresh`."""
