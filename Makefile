@@ -9,7 +9,7 @@ demo: $(VENV)/examples.installed
 	$(BIN)/python examples/fertility.py
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --dist loadfile $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

@@ -283,8 +283,8 @@ def sweep(options):
 PARTS = {
     part.__name__: part
     for part in (
-        batch, shapes, topology, cma, default, first, repeat, memory, scaling, stopping, python, workers,
-        large, sweep,
+        batch, shapes, topology, cma, default, first, repeat, memory, scaling, stopping, python,
+        workers, large, sweep,
     )
 }  # fmt: skip
 

@@ -1,7 +1,8 @@
 """What an accelerator would be asked to run, checked as StableHLO without compiling it.
 
 Apple's backend (jax-mps) has no float64 and no host callbacks, sends factorisations back to the
-CPU, and sorts by the first key alone. NVIDIA's rounds a product to TF32 unless told otherwise.
+CPU, sorts by the first key alone, and rejects a batched scatter over several axes.
+NVIDIA's rounds a product to TF32 unless told otherwise.
 """
 
 import re
@@ -11,19 +12,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from scipy.optimize import LinearConstraint, NonlinearConstraint
 from trials import BOX, POLICIES, START, D, bowl
 
 import jaxswarm
 from jaxswarm import PSO
 from jaxswarm.policies import TRAINED
-from jaxswarm.running import programs, tiles
+from jaxswarm.running import geometry, programs
 
 BANNED = {
     "float64": r"[<x]f64>",
     "host callback": r"custom_call @\w*callback|stablehlo\.(send|recv|infeed|outfeed)",
     "factorisation": r"custom_call @lapack|stablehlo\.(cholesky|triangular_solve)",
     "custom call": r"custom_call @(?!lapack|\w*callback)",
+    "batched scatter": r"input_batching_dims = .*scatter_dims_to_operand_dims = \[\d+, ",
     "rough product": r"stablehlo\.dot_general(?!.*HIGHEST, HIGHEST).*xf32>",
 }
 SORT = re.compile(r'"stablehlo\.sort".*\n\s*\^bb0\((.*)\):\n((?:.*\n)*?)\s*stablehlo\.return')
@@ -59,7 +62,7 @@ def lowered(monkeypatch):
             return SimpleNamespace(out_info=self.eval_shape(*inputs), compile=lambda: self)
 
     monkeypatch.setattr(programs, "_jitted", Unrun)
-    monkeypatch.setattr(tiles, "runs_in_turn", lambda device: False)
+    monkeypatch.setattr(geometry, "is_cpu", lambda device: False)
     return texts
 
 
@@ -75,6 +78,7 @@ EVERY_OPTION = {
         NonlinearConstraint(jnp.prod, 2, 2),
     ],
     "gradient": True,
+    "dtype": jnp.float32,
     "args": (np.arange(3.0),),
     "in_axes": 0,
 }
@@ -83,21 +87,23 @@ VARIANTS = [PSO(topology="global", final_inertia=0.4), PSO(topology="dynamic")]
 
 @pytest.mark.parametrize("policy", POLICIES + VARIANTS)
 def test_a_plain_batch(policy, lowered):
-    jaxswarm.minimize_batch(bowl, BOX, policy=policy, runs=3, gradient=False)
-    assert faults(lowered["search_at_once"]) == set()
+    jaxswarm.minimize_batch(bowl, BOX, policy=policy, runs=3, gradient=False, dtype=jnp.float32)
+    assert faults(lowered["work"]) == set()
 
 
 @pytest.mark.parametrize("policy", POLICIES + VARIANTS)
 def test_a_batch_with_every_option(policy, lowered, tmp_path):
     options = EVERY_OPTION | {"runs": 2, "history": True, "checkpoint": tmp_path / "batch"}
     jaxswarm.minimize_batch(lambda x, shift: bowl(x - shift), BOX, policy=[policy] * 2, **options)
-    assert "stablehlo.while" in lowered["search_at_once"]
+    assert "stablehlo.while" in lowered["work"]
     assert faults("".join(lowered.values())) == set()
 
 
 @pytest.mark.parametrize("policy", TRAINED)
 def test_the_training_step(policy, lowered):
-    jaxswarm.train(policy, bowl, BOX, iterations=1, problems=1, rollouts=2, max_evals=500)
+    jaxswarm.train(
+        policy, bowl, BOX, iterations=1, problems=1, rollouts=2, max_evals=500, dtype=jnp.float32
+    )
     assert {"roll_out", "run_epoch"} <= lowered.keys()
     assert faults("".join(lowered.values())) == set()
 
@@ -117,6 +123,10 @@ def square(x):
         (lambda x: jnp.linalg.svd(square(x))[1].sum(), {"factorisation"}),
         (lambda x: jax.pure_callback(abs, x[0], x[0], vmap_method="sequential"), {"host callback"}),
         (lambda x: jax.ffi.ffi_call("own", x, vmap_method="sequential")(x)[0], {"custom call"}),
+        (
+            lambda x: lax.dynamic_update_slice(square(x), x[:2, None], x[:2].astype(int)),
+            {"batched scatter"},
+        ),
         (lambda x: (square(x) @ x).sum(), {"rough product"}),
     ],
 )
@@ -125,6 +135,5 @@ def test_the_check_finds_each_fault(fun, expected):
 
 
 def test_the_check_finds_float64_in_a_search(lowered):
-    with jax.enable_x64(True):
-        jaxswarm.minimize_batch(bowl, BOX, policy="pso", runs=3)
-    assert faults(lowered["search_at_once"]) == {"float64"}
+    jaxswarm.minimize_batch(bowl, BOX, policy="pso", runs=3)
+    assert faults(lowered["work"]) == {"float64"}

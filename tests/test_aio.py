@@ -10,9 +10,9 @@ from jaxswarm.core.box import Box
 from jaxswarm.core.policy import Search
 from jaxswarm.core.score import Score
 from jaxswarm.core.stream import Stream
+from jaxswarm.files.leaves import named_leaves
 from jaxswarm.moves.swarm import Swarm
 from jaxswarm.policies.aio import GeneticAlgorithm, Method, ParticleSwarm
-from jaxswarm.running.checkpoints import named_leaves
 
 N, D, K, BUDGET = 6, 5, 4, 2_405
 

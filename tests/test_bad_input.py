@@ -11,7 +11,7 @@ from scipy.optimize import LinearConstraint, NonlinearConstraint
 
 import jaxswarm
 from jaxswarm import PSO, Bounds, Policy, Proposal
-from jaxswarm.running.programs import is_staging
+from jaxswarm.problem.precision import is_staging
 
 PLANE = [(0, 1), (0, 1)]
 NAMED = {"b": (0, 1), "a": (0, 1)}

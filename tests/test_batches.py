@@ -1,14 +1,19 @@
 """A batch's axes, and the same searches on threads, under vmap, on devices and over hosts."""
 
 import socket
+from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from trials import CENTRE, D, Terrain, assert_same, search_rows, sized
+from trials import BOX, CENTRE, D, Terrain, assert_same, bowl, search_rows, sized
 
 from jaxswarm import Status
-from jaxswarm.running import tiles
+from jaxswarm.running import geometry, tiles
+from jaxswarm.running.job import make_job
+from jaxswarm.running.options import Options
+from jaxswarm.running.plan import Plan
 
 PSO = sized("pso")
 ROWS = [Terrain(centre=CENTRE + row / 10) for row in range(7)]
@@ -59,30 +64,31 @@ def test_a_callback_can_skip_the_rest(capsys):
 @pytest.mark.parametrize("n_devices", [1, 3])
 def test_the_accelerators_path_runs_the_same_searches_tile_by_tile(monkeypatch, n_devices):
     expected = begun(target=5)
-    monkeypatch.setattr(tiles, "runs_in_turn", lambda device: False)
-    monkeypatch.setattr(tiles, "vmap_capacity", lambda *_: 2)
+    monkeypatch.setattr(geometry, "is_cpu", lambda device: False)
+    monkeypatch.setattr(geometry, "_ASSUMED_MEMORY", 2**17)  # Room for a few at a time.
     assert_alike(begun(target=5, devices=jax.devices("cpu")[:n_devices]), expected)
     assert len(set(expected.nfev)) > 1  # Some stop while their neighbours go on.
 
 
-def test_tiles_are_sized_to_the_devices_memory(monkeypatch):
-    class Device:
-        def __init__(self, memory):
-            self.memory_stats = lambda: {"bytes_limit": memory}
+def slots_on(memory, fun):
+    device = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": memory})
+    job = make_job(fun, BOX, Options(policy=PSO))
+    with job.running():
+        return geometry.plan_geometry(Plan.of(job, [], 1).shared, 0, 10**9, device).slots
 
-    capacities, capacity = [], tiles.vmap_capacity
 
-    def measure(shared, lane_bytes, device):
-        capacities.extend(capacity(shared, lane_bytes, Device(m)) for m in (1, 2**30, 2**36))
-        raise InterruptedError
+def test_tiles_are_sized_to_the_devices_memory():
+    assert slots_on(1, bowl) == 1
+    assert slots_on(2**36, bowl) == 64 * slots_on(2**30, bowl)
+    assert slots_on(2**30, bowl) * 3 * D * PSO.size * 8 < 2**30 / 4  # The swarms' three arrays.
 
-    monkeypatch.setattr(tiles, "runs_in_turn", lambda device: False)
-    monkeypatch.setattr(tiles, "vmap_capacity", measure)
-    with pytest.raises(InterruptedError):
-        begun()
-    assert capacities[0] == 1
-    assert capacities[2] == 64 * capacities[1]
-    assert capacities[1] * 3 * D * PSO.size * 4 < 2**30 / 4  # Positions, velocities and bests.
+
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.map(f, x[None])[0]]
+)
+def test_the_estimate_of_memory_sees_into_nested_programs(wrap):
+    wide = wrap(lambda x: jnp.sin(x[0] * jnp.arange(100_000.0)).sum())
+    assert slots_on(2**34, wide) * PSO.size * 100_000 * 8 < 2**34 / 4
 
 
 @pytest.mark.parametrize(("n_rows", "runs"), [(1, None), (7, None), (7, 101)])

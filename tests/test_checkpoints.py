@@ -22,10 +22,11 @@ from trials import (
 
 import jaxswarm
 from jaxswarm import Status
-from jaxswarm.files.storage import load_tree
 from jaxswarm.files import checkpoint_file
+from jaxswarm.files.storage import load_tree
 
 PSO = sized("pso")
+CHECKS = 2  # The points that a resume evaluates again.
 ROWS = [Terrain(ripple=4)] * 12
 
 
@@ -50,21 +51,19 @@ def failing_after(calls, error, fun=rippled):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError, SystemExit])
-def test_an_exception_saves_then_propagates_and_no_finished_step_is_repeated(path, error):
+def test_an_exception_saves_then_propagates_and_no_finished_evaluation_is_lost(path, error):
     with pytest.raises(error):
         search_python(PSO, failing_after(3 * PSO.size + 2, error), max_evals=300, checkpoint=path)
     fun = Logged(rippled)
     resumed = search_python(None, fun, max_evals=None, checkpoint=path, resume=True)
     assert_same(resumed, search_python(PSO, rippled, max_evals=300))
-    assert len(fun.values) == 300 - 3 * PSO.size
+    assert len(fun.values) == 300 - (3 * PSO.size + 2) + CHECKS
 
 
-def test_a_finished_search_resumes_without_evaluating(path):
-    first = search_python(PSO, bowl, max_evals=100, checkpoint=path, resume=True)
-    again = search_python(
-        PSO, failing_after(0, AssertionError), max_evals=100, checkpoint=path, resume=True
-    )
-    assert_same(again, first)
+def test_a_finished_search_resumes_with_a_check_of_two_points(path):
+    first, fun = search_python(PSO, bowl, max_evals=100, checkpoint=path), Logged(bowl)
+    assert_same(search_python(PSO, fun, max_evals=100, checkpoint=path, resume=True), first)
+    np.testing.assert_array_equal(fun.points, [first.x, START])
 
 
 def test_ctrl_c_stops_a_compiled_search_and_saves_it(path, monkeypatch):
@@ -126,6 +125,7 @@ def test_a_larger_budget_goes_on_with_the_saved_sizes_and_a_true_history(path):
     fun, options = Logged(rippled), {"checkpoint": path, "resume": True, "history": True}
     first = search_python("pso", fun, max_evals=80, **options)
     second = search_python("pso", fun, max_evals=2_000, **options)
+    del fun.values[80 : 80 + CHECKS]
     assert second.nfev == len(fun.values) == 2_000
     assert second.fun == min(fun.values) < first.fun
     assert second.nit == 2_000 / 80 * first.nit
@@ -151,7 +151,8 @@ CALL = {"args": ({"gain": np.ones(3)},), "constraints": lambda x, data: x[0] - 4
         ({"policy": PSO.replace(inertia=0.5)}, "different policy"),
         ({"policy": PSO.replace(n_particles=5)}, "different policy"),
         ({"policy": "aio"}, "different policy"),
-        ({"jit": True}, "different precision"),
+        ({"dtype": np.float32}, "different precision"),
+        ({"equality_tolerance": 0.1}, "different equality_tolerance"),
         ({"max_evals": 10}, "below the 50 evaluations"),
         ({"history": True}, "history cannot be turned on"),
     ],
@@ -204,7 +205,7 @@ def test_a_batch_goes_on_with_a_larger_budget_even_if_stopped_on_the_way(path):
     assert second.fun.mean() < first.fun.mean() / 2
 
 
-def test_a_python_batch_keeps_its_finished_searches(path):
+def test_a_python_batch_keeps_every_finished_evaluation(path):
     def batch(fun, **options):
         options |= {"policy": PSO, "x0": START, "runs": 3, "max_evals": 50, "jit": False}
         return jaxswarm.minimize_batch(fun, BOX, **options)
@@ -213,4 +214,4 @@ def test_a_python_batch_keeps_its_finished_searches(path):
         batch(failing_after(120, RuntimeError), checkpoint=path)
     fun = Logged(rippled)
     assert_same(batch(fun, checkpoint=path, resume=True), batch(rippled))
-    assert len(fun.values) == 50
+    assert len(fun.values) == 150 - 120 + CHECKS

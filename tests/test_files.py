@@ -13,7 +13,7 @@ from trials import BOX, assert_same, bowl
 import jaxswarm
 from jaxswarm import PSO, Policy, load_policy, save_policy, static
 from jaxswarm.core.policy import Storable
-from jaxswarm.running import storage
+from jaxswarm.files import storage
 
 
 class Homemade(Policy):
@@ -40,7 +40,7 @@ def test_a_file_is_plain_safetensors_with_a_version_and_a_checksum(path):
     with safetensors.safe_open(path, "numpy") as file:
         header = json.loads(file.metadata()["jaxswarm"])
         np.testing.assert_array_equal(file.get_tensor("0"), MATRIX.T)
-    assert (header["format"], header["kind"], len(header["checksum"])) == ("1", "policy", 64)
+    assert (header["format"], header["kind"], len(header["checksum"])) == ("2", "policy", 64)
 
 
 def test_any_flipped_bit_or_lost_tail_is_refused_by_name(path):

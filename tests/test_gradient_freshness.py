@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxswarm.running.job import Options, make_job
+from jaxswarm.running.job import make_job
+from jaxswarm.running.options import Options
 
 
 def gradient_at_ones(fun):
-    objective = make_job(fun, [(-2, 2)] * 2, Options()).objective
-    constants = objective.differentiated_constants
-    return objective.differentiated(constants, jnp.ones(2), objective.data, {})[1].tolist()
+    job = make_job(fun, [(-2, 2)] * 2, Options())
+    with job.running():
+        return job.objective.evaluate({}, jnp.ones((2, 1)), True).slopes.value[:, 0].tolist()
 
 
 def test_closed_over_data_is_fresh():

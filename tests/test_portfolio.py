@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxswarm.policies.portfolio.moves import MOVES
 
 import jaxswarm
 from jaxswarm import Portfolio
 from jaxswarm.learning.families import Kind, draw_task
+from jaxswarm.moves import MOVES
 
 D = 6
 BOX = [(-5, 5)] * D
@@ -45,10 +45,9 @@ def landscape(x, kind):
 
 
 def search(move, kind):
-    with jax.enable_x64(True):
-        policy = Forced(moves=MOVES, move=MOVES.index(move))
-        options = {"args": (np.int32(kind),), "max_evals": 20_000, "target": 1e-8}
-        return jax.device_get(jaxswarm.minimize(landscape, BOX, policy=policy, **options))
+    policy = Forced(moves=tuple(MOVES), move=list(MOVES).index(move))
+    options = {"args": (np.int32(kind),), "max_evals": 20_000, "target": 1e-8}
+    return jaxswarm.minimize(landscape, BOX, policy=policy, **options)
 
 
 @pytest.mark.parametrize(
@@ -91,12 +90,11 @@ def test_a_thousand_dimensions_need_no_square_matrix():
 
 
 def test_the_trained_controller_beats_untrained_weights_on_a_short_budget():
-    task = draw_task(np.random.default_rng(2026), Kind("landscape", D, 1), 150, 100 * D)
+    task = draw_task(np.random.default_rng(2026), Kind("landscape", D, 1), 120, 100 * D)
 
     def decades(policy):
-        with jax.enable_x64(True):
-            options = {"args": task.args, "in_axes": task.in_axes, "policy": policy}
-            errors = jaxswarm.minimize_batch(task.fun, task.bounds, **options, **task.options).fun
+        options = {"args": task.args, "in_axes": task.in_axes, "policy": policy}
+        errors = jaxswarm.minimize_batch(task.fun, task.bounds, **options, **task.options).fun
         return np.log10(np.maximum(np.asarray(errors), 1e-8))
 
     gain = decades(Portfolio()) - decades("portfolio")

@@ -12,7 +12,8 @@ from jaxswarm.core.box import Box
 from jaxswarm.core.policy import Feedback, Search
 from jaxswarm.core.score import Score
 from jaxswarm.core.stream import Stream
-from jaxswarm.policies.portfolio import cloud, curvature, flock, probes
+from jaxswarm.moves import MOVES, cloud_rates, curvature, flock
+from jaxswarm.moves.cloud import Cloud, Clouds
 
 D, N = 5, 8
 BOX = Box(np.full((D, 1), -5.0), np.full((D, 1), 5.0))
@@ -24,13 +25,19 @@ def float64():
         yield
 
 
-def search_at(best_x, best=np.inf):
+def search_at(best_x, best=np.inf, n_points=N):
     counts = jnp.int32(0), jnp.int32(1000)
-    return Search(BOX, Stream.from_words(0, 1), best_x, Score(jnp.float64(best)), *counts)
+    best = Score(jnp.float64(best))
+    return Search(BOX, Stream.from_words(0, 1), best_x, best, *counts, n_points=n_points)
 
 
-def told(points, values):
-    return Feedback(points, jnp.ones(points.shape[1], bool), Score(jnp.asarray(values)))
+def told(proposal, fun):
+    points = BOX.confine(proposal.points)
+    return Feedback(points, jnp.ones(points.shape[1], bool), Score(fun(points)), tags=proposal.tags)
+
+
+def squares(points):
+    return (points**2).sum(0)
 
 
 def pairs(count, dimension):
@@ -66,75 +73,99 @@ def test_limited_curvature_matches_scipy():
 
 
 @given(st.integers(1, 300), st.integers(2, 500))
-def test_cloud_weights_favour_the_better_half_and_keep_the_shape_positive(dimension, size):
-    weights, rates = cloud.weights_and_rates(dimension, size)
+def test_cloud_weights_favour_the_better_half_and_keep_the_matrix_positive(dimension, size):
+    weights, rates = cloud_rates.weights_and_rates(dimension, size)
     assert (np.diff(weights) <= 0).all()
     assert weights[: size // 2].sum() == pytest.approx(1)
-    assert rates["keep_shape"] + dimension * rates["rank_mu"] * weights[size // 2 :].sum() >= 0
+    kept = 1 - (rates.c_1 + rates.c_mu * weights.sum()) / 2
+    assert kept + dimension * rates.c_mu / 2 * weights[size // 2 :].sum() >= 0
 
 
-@pytest.mark.parametrize("batches", [1, 3])
-def test_a_generation_of_the_cloud_matches_numpy(batches):
-    search = search_at(np.zeros((D, 1)))
-    state = cloud.restart(cloud.init(search, N), search, search.best_x, jnp.float64(0.01))
-    state, points, tell = cloud.thin(state, batches), [], jax.jit(cloud.tell)
-    slope = np.arange(1.0, D + 1)
-    for batch in range(batches):
-        now = search.replace(stream=search.stream.fold(batch))
-        points.append(np.asarray(cloud.ask(state, now, N)))
-        np.testing.assert_array_equal(points[-1][:, : N // 2], -points[-1][:, N // 2 :])
-        state = tell(state, told(points[-1], slope @ points[-1]), now)
+def cloud_about(centre, sigma, swarms):
+    search = search_at(centre)
+    cloud = Cloud.waiting(search).restarted(search, centre, jnp.float64(sigma))
+    return Clouds(cloud.replace(swarms=jnp.int32(swarms)), cloud, jnp.bool_(False))
 
-    z = np.concatenate(points, 1) / 0.1
-    weights, rates = cloud.weights_and_rates(D, N * batches)
-    z = z[:, np.argsort(slope @ z)]
+
+def maes_generation(mean, sigma, matrix, path, z, values):
+    """MA-ES with Hansen's (2016) defaults, twice his rank-mu rate and 1.3 times his step rate."""
+    n, size = z.shape
+    raw = np.log((size + 1) / 2 / np.arange(1, size + 1))
+    good, bad = raw[raw > 0], raw[raw <= 0]
+    mu, mu_minus = good.sum() ** 2 / (good @ good), bad.sum() ** 2 / (bad @ bad)
+    c_1 = 2 / ((n + 1.3) ** 2 + mu)
+    c_mu = min(1 - c_1, 4 * (0.25 + mu + 1 / mu - 2) / ((n + 2) ** 2 + mu))
+    c_s = (mu + 2) / (n + mu + 5)
+    d_s = 1 + 2 * max(0, np.sqrt((mu - 1) / (n + 1)) - 1) + c_s
+    limit = min(1 + c_1 / c_mu, 1 + 2 * mu_minus / (mu + 2), 2 * (1 - c_1 - c_mu) / (n * c_mu))
+    weights = np.r_[good / good.sum(), -limit * bad / bad.sum()]
+    z = z[:, np.argsort(values)]
     shift = z @ np.maximum(weights, 0)
-    np.testing.assert_allclose(state.mean[:, 0], 0.1 * shift, atol=1e-7)  # Draws are float32.
-    # On a slope the better half holds one of each mirrored pair.
-    path = rates["into_path"] * shift / np.linalg.norm(np.maximum(weights, 0))
-    weights = np.where(weights < 0, weights * D / (z * z).sum(0), weights)
-    shape = rates["keep_shape"] * np.eye(D) + rates["rank_one"] * np.outer(path, path)
-    shape += rates["rank_mu"] * (z * weights) @ z.T
-    np.testing.assert_allclose(state.shape, shape * D**0.5 / np.linalg.norm(shape), atol=1e-6)
+    # On a slope the better half holds one of each mirrored pair, so its draws are independent.
+    path = (1 - c_s) * path + np.sqrt(c_s * (2 - c_s) * mu) * shift
+    scatter = (z * np.where(weights < 0, weights * n / (z * z).sum(0), weights)) @ z.T
+    eye = np.eye(n)
+    change = c_1 * (np.outer(path, path) - eye) + c_mu * (scatter - weights.sum() * eye)
+    length = np.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n * n))
+    growth = np.exp(1.3 * c_s / d_s * (np.linalg.norm(path) / length - 1))
+    return mean + sigma * matrix @ shift, sigma * growth, matrix @ (eye + change / 2), path
+
+
+@pytest.mark.parametrize("swarms", [1, 3])
+def test_three_generations_of_the_cloud_match_numpy(swarms):
+    move, search, slope = MOVES["medium cloud"], search_at(np.zeros((D, 1))), np.arange(1.0, D + 1)
+    clouds, tell = cloud_about(search.best_x, 0.001, swarms), jax.jit(move.tell)
+    mean, sigma, matrix, path = np.zeros(D), 0.01, np.eye(D), np.zeros(D)
+    for generation in range(3):
+        points = []
+        for swarm in range(swarms):
+            now = search.replace(stream=search.stream.fold(generation, swarm))
+            proposal = move.ask(clouds, now)
+            points.append(proposal.points)
+            clouds = tell(clouds, told(proposal, lambda x: slope @ x), now)
+        points = np.concatenate(points, 1)
+        z = np.linalg.solve(sigma * matrix, points - mean[:, None])
+        mean, sigma, matrix, path = maes_generation(mean, sigma, matrix, path, z, slope @ points)
+        cloud = clouds.current
+        np.testing.assert_allclose(cloud.mean[:, 0], mean, atol=1e-8)
+        np.testing.assert_allclose(10 * cloud.sigma * cloud.matrix, sigma * matrix, atol=1e-8)
+    assert sigma > 0.01  # Steps grow on a slope.
 
 
 @given(st.lists(st.floats(-5, 5), min_size=D, max_size=D), st.floats(0, 3))
-def test_a_cloud_starts_on_its_centre_and_never_leaves_the_box(centre, step):
-    search = search_at(np.array(centre)[:, None])
-    state = cloud.restart(cloud.init(search, N), search, search.best_x, step)
-    assert (abs(cloud.ask(state, search, N)) <= 5).all()
-    still = cloud.ask(state.replace(step=0.0), search, N)
+def test_a_cloud_starts_on_its_centre_and_never_leaves_the_box(centre, sigma):
+    search, ask = search_at(np.array(centre)[:, None]), MOVES["small cloud"].ask
+    assert (abs(ask(cloud_about(search.best_x, sigma, 1), search).points) <= 5).all()
+    still = ask(cloud_about(search.best_x, 0, 1), search).points
     np.testing.assert_allclose(still, np.tile(search.best_x, N), atol=1e-12)
 
 
 def test_probes_change_one_coordinate_each_and_merge_the_winners():
-    start = np.full((D, 1), 4.0)
-    search = search_at(start, (start**2).sum())
-    state = probes.init(search)
-    points = np.asarray(BOX.confine(probes.ask(state, search, 2 * D)))
+    start, move = np.full((D, 1), 4.0), MOVES["probes"]
+    search = search_at(start, (start**2).sum(), 2 * D)
+    probes = move.init(search)
+    feedback = told(move.ask(probes, search), squares)
+    points, values = np.asarray(feedback.points), feedback.score.value
     np.testing.assert_array_equal(points != start, np.tile(np.eye(D, dtype=bool), 2))
 
-    values = (points**2).sum(0)
     after = search.replace(best_x=points[:, [values.argmin()]], best=Score(values.min()))
-    state = probes.tell(state, told(points, values), after)
     merger = np.take_along_axis(points, abs(points).argmin(1)[:, None], 1)
     assert (merger != start).sum() > 1
-    np.testing.assert_array_equal(probes.ask(state, after, 2 * D)[:, :1], merger)
+    following = move.ask(move.tell(probes, feedback, after), after)
+    np.testing.assert_array_equal(following.points[:, :1], merger)
 
 
 def test_the_flock_keeps_only_trials_that_are_no_worse():
-    search = search_at(np.zeros((D, 1)))
-    state, tell = flock.init(search, N, dynamic=False), jax.jit(flock.tell)
+    search, move = search_at(np.zeros((D, 1))), MOVES["differential"]
+    members, tell = move.init(search), jax.jit(move.tell)
     for _ in range(flock.SWARMS):
-        points = flock.ask_scattered(state, search)
-        state = tell(state, told(points, (points**2).sum(0)), search, False)
-    before = np.asarray(state.members.best_x)
-    trials = np.asarray(flock.ask_differential(state, search))
+        members = tell(members, told(move.ask(members, search), squares), search)
+    before, proposal = np.asarray(members.best_x), move.ask(members, search)
+    trials = np.asarray(proposal.points)
     assert (abs(trials) <= 5).all()
     assert (trials != before[:, :N]).any(0).all()
 
-    state = tell(state, told(trials, (trials**2).sum(0)), search, True)
-    better = (trials**2).sum(0) <= (before[:, :N] ** 2).sum(0)
+    better = squares(trials) <= squares(before[:, :N])
     assert 0 < better.sum() < N
     expected = np.concatenate([np.where(better, trials, before[:, :N]), before[:, N:]], 1)
-    np.testing.assert_array_equal(state.members.best_x, expected)
+    np.testing.assert_array_equal(tell(members, told(proposal, squares), search).best_x, expected)

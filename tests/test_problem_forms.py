@@ -13,8 +13,8 @@ from trials import assert_same
 import jaxswarm
 from jaxswarm import PSO, Bounds
 from jaxswarm.problem.bounds import read_bounds
-from jaxswarm.problem.python import PythonObjective
-from jaxswarm.running.job import Options, make_job
+from jaxswarm.running.job import make_job
+from jaxswarm.running.options import Options
 
 PLANE = [(-5, 5)] * 2
 
@@ -101,12 +101,11 @@ def test_a_periodic_optimum_at_the_seam_is_found_from_both_sides():
 def test_violations_are_summed_alike_when_traced_and_in_python(constraints, violation):
     options = {"policy": "pso", "constraints": constraints, "args": (0.5,)}
     point = np.array([[1.0, 2.0]])
-    traced = make_job(lambda x, a: a, PLANE, Options(**options)).objective
-    evaluation = jax.jit(lambda points: traced.evaluate({}, points, False))(point.T)
-    np.testing.assert_allclose(evaluation.violation, [violation], atol=1e-6)
-    functions = make_job(lambda x, a: a, PLANE, Options(jit=False, **options)).functions
-    evaluation = PythonObjective(functions, None, False).evaluate(point, (0.5,))
-    np.testing.assert_allclose(evaluation.violation, [violation], atol=1e-12)
+    for jit in (True, False):
+        job = make_job(lambda x, a: a, PLANE, Options(jit=jit, **options))
+        with job.running():
+            found = job.evaluate(point.T).violation(job.setup.tolerance, np)
+        np.testing.assert_allclose(found, [violation], atol=1e-12)
 
 
 @pytest.mark.parametrize("topology", ["ring", "global"])

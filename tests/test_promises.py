@@ -246,19 +246,20 @@ def test_7_units_and_scale_change_nothing_but_rounding(policy):
     np.testing.assert_allclose(scaled.x / unit, plain.x, atol=1e-4)
 
 
-def test_7_origins_and_offsets_change_nothing_but_rounding(policy):
+def test_7_origins_and_offsets_change_neither_the_opening_nor_the_answer(policy):
     unit, origin = np.array([0.003, 1, 70, 1e5]), np.array([1, -40, 5e3, 0])
-    moved_box, options = BOX * unit[:, None] + origin[:, None], {"max_evals": 120}
-
-    def agree(seed):
-        plain = Logged(rippled)
-        moved = Logged(lambda x: 37 * rippled((x - origin) / unit) - 1e4)
-        search_python(policy, plain, x0=np.zeros(D), seed=seed, **options)
-        search_python(policy, moved, moved_box, x0=origin, seed=seed, **options)
-        return np.allclose((moved.points - origin) / unit, plain.points, atol=1e-4)
-
-    # These do round, and finite differences magnify that, so a search may part ways early.
-    assert sum(map(agree, range(10))) >= 7
+    moved_box = BOX * unit[:, None] + origin[:, None]
+    # The default's differences and its controller's view depend on how far values are from 0.
+    same_for = 4 * policy.n_points if policy.uses_gradient else 120
+    for seed in range(10):
+        plain = Logged(bowl)
+        moved = Logged(lambda x: 37 * bowl((x - origin) / unit) - 1e4)
+        search_python(policy, plain, x0=np.zeros(D), seed=seed, max_evals=120)
+        search_python(policy, moved, moved_box, x0=origin, seed=seed, max_evals=120)
+        points = (moved.points - origin) / unit
+        np.testing.assert_allclose(points[:same_for], plain.points[:same_for], atol=1e-6)
+    terrains = [Terrain(centre=CENTRE + 64, offset=-1e4)] * RUNS
+    assert abs(search_rows(policy, terrains, BOX + 64).x - 64 - CENTRE).max() < 0.01
 
 
 def test_8_new_numbers_are_fresh_and_compile_nothing(policy, compilations):
@@ -307,7 +308,7 @@ def test_9_ask_and_tell_trace_with_a_state_of_fixed_shape(policy):
 def test_10_python_objectives_are_searched_in_float64(policy):
     def far_from_zero(x):
         assert x.dtype == np.float64
-        assert not jax.config.jax_enable_x64
+        assert jnp.asarray(x).dtype == np.float64
         return bowl(x - 1e9)
 
     result = search_python(policy, far_from_zero, BOX + 1e9, x0=np.full(D, 1e9))

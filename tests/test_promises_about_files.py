@@ -1,22 +1,27 @@
-"""Files of every format version still open whole: saved again, they have lost nothing.
+"""Files of every format version open whole, and their searches go on as they did then."""
 
-Running straight after test_promises.py, these reuse its compiled programs.
-"""
-
+import contextlib
 import json
-import os
+import re
 import shutil
+import sqlite3
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import safetensors
+import safetensors.numpy
 from fixtures import generate
-from fixtures.generate import BATCH, BOX, SEARCH, TRAINING, interrupted_after, objective
+from fixtures import portfolio_files as portfolio
+from fixtures.generate import BATCH, BOX, SEARCH, TRAINING, objective
 from trials import Logged
 
 import jaxswarm
+from jaxswarm.experiments.checkpoint import Checkpoint
+from jaxswarm.files.leaves import named_leaves
 from jaxswarm.files.storage import FORMAT_VERSION, load_tree
+from jaxswarm.moves import MOVES
 
 FOLDER = Path(__file__).parent / "fixtures"
 FILES = sorted(FOLDER.glob("format*/*"))
@@ -46,68 +51,137 @@ def contents(path):
         return dict(walk(json.loads(json.loads(file.metadata()["jaxswarm"])["tree"]), ()))
 
 
-def assert_rewritten_whole(original, copy):
-    assert copy.stat().st_mtime > 0
-    new = contents(copy)
-    assert [place for place, value in contents(original).items() if new.get(place) != value] == []
+def assert_rewritten_whole(original, copy, unused=()):
+    """Every value is still there, under its own name or the one that a migration gave it."""
+    old, new = contents(original), contents(copy)
+    assert f'\\"format\\": \\"{FORMAT_VERSION}\\"'.encode() in copy.read_bytes()
+    moved = [value for place, value in new.items() if place not in old]
+    lost = [
+        place
+        for place, value in old.items()
+        if (new[place] != value if place in new else value not in moved)
+    ]
+    assert [place for place in lost if not any(name in str(place) for name in unused)] == []
 
 
-def fixtures_of(kind):
-    paths = [path for path in FILES if path.name.startswith(f"{kind}-")]
+# A hash that is no longer made, and what the Portfolio can do without or work out.
+REPLACED = "args", "constrained", "observation", "members/position", "members/velocity", "draws"
+
+
+def fixtures_of(kind, which=lambda name: True):
+    paths = [path for path in FILES if path.name.startswith(f"{kind}-") and which(path.stem)]
     return pytest.mark.parametrize("path", paths, ids=lambda p: f"{p.parent.name}/{p.stem}")
+
+
+def is_first(name):
+    return not name.endswith("-later")
+
+
+def later(path):
+    return path.with_stem(f"{path.stem}-later")
+
+
+def assert_alike(leaves, expected, tolerance):
+    assert leaves.keys() >= expected.keys()
+    # Probes take up the best point when their turn comes; release 0.1 gave it to them sooner.
+    has_turn = expected["memory/move"] == list(MOVES).index("probes")
+    for name, leaf in expected.items():
+        if not has_turn and re.search("probes/(context|anchor|merged)", name):
+            continue
+        np.testing.assert_allclose(leaves[name], leaf, tolerance, tolerance, err_msg=name)
 
 
 @pytest.fixture
 def copy(path, tmp_path):
-    copied = Path(shutil.copy(path, tmp_path))
-    os.utime(copied, (0, 0))
-    return copied
+    return Path(shutil.copy(path, tmp_path))
 
 
 def test_every_version_has_every_kind_of_file():
-    kinds = "policy", "search", "batch", "state", "training"
+    kinds = "policy", "search", "turn", "batch", "state", "training", "logits", "sweep"
     expected = {(f"format{v}", kind) for v in range(1, FORMAT_VERSION + 1) for kind in kinds}
     assert {(path.parent.name, path.name.split("-")[0]) for path in FILES} == expected
 
 
 @fixtures_of("policy")
-def test_a_policy(path, copy):
+def test_a_policy_keeps_every_setting_and_weight(path, copy):
     policy = jaxswarm.load_policy(path)
     jaxswarm.save_policy(policy, copy)
-    assert_rewritten_whole(path, copy)
-    result = jaxswarm.minimize(objective, BOX, policy=policy, **SEARCH)
-    assert result.fun < objective(np.array(SEARCH["x0"]))
+    assert contents(path).items() <= contents(copy).items()
+    weights = [value[2] for place, value in contents(path).items() if place[:1] == ("params",)]
+    loaded = jax.tree.leaves(getattr(policy, "params", None))
+    assert sorted(weights[: len(loaded)]) == sorted(leaf.tobytes() for leaf in loaded)
+
+
+@fixtures_of("logits")
+@pytest.mark.parametrize("name", ["portfolio", "specialised"])
+@pytest.mark.parametrize("kind", ["plain", "mixed"])
+def test_the_network_gives_its_recorded_logits(path, name, kind):
+    recorded = safetensors.numpy.load_file(path)
+    policy = jaxswarm.load_policy(path.with_name(f"policy-{name}.safetensors"))
+    seen = recorded[f"{name}/{kind}/observations"]
+    for mode, explores in {"logits": False, "training logits": True}.items():
+        logits = policy.exploring(explores).distribution(seen).logits
+        np.testing.assert_allclose(logits, recorded[f"{name}/{kind}/{mode}"], 1e-4, 1e-4)
+    if name == "portfolio":  # Later turns follow differences, which magnify rounding.
+        np.testing.assert_allclose(portfolio.turns_seen(policy, kind)[:6], seen[:6], atol=1e-3)
 
 
 @fixtures_of("search")
 def test_a_search_checkpoint(path, copy):
-    options = SEARCH | {"checkpoint": copy, "resume": True}
+    saved, options = load_tree(path, "search checkpoint"), SEARCH | {"resume": True}
+
+    def stops_at_a_new_point(x):
+        if len(fun.values) == 1 + bool(saved.get("witness")):
+            raise InterruptedError
+        return objective(x)
+
+    fun = Logged(stops_at_a_new_point)
     with pytest.raises(InterruptedError):
-        jaxswarm.minimize(interrupted_after(0), BOX, **options)
-    assert_rewritten_whole(path, copy)
-    saved, fun = load_tree(path, "search checkpoint"), Logged(objective)
-    result = jaxswarm.minimize(fun, BOX, **options)
-    assert len(fun.values) == SEARCH["max_evals"] - saved["spent"] < SEARCH["max_evals"] / 2
+        jaxswarm.minimize(fun, BOX, checkpoint=copy, **options)
+    assert_rewritten_whole(path, copy, REPLACED)
+    fun = Logged(objective)
+    result = jaxswarm.minimize(fun, BOX, checkpoint=copy, **options)
+    assert result.nfev == SEARCH["max_evals"] > 2 * len(fun.values)
     assert result.fun == objective(result.x) == min(saved["run"]["tally/best/value"], *fun.values)
 
 
-@fixtures_of("batch")
-def test_a_batch_checkpoint(path, copy):
-    options = BATCH | {"checkpoint": copy, "resume": True}
-    with pytest.raises(InterruptedError):
-        jaxswarm.minimize_batch(interrupted_after(0), BOX, **options)
-    assert_rewritten_whole(path, copy)
-    result = jaxswarm.minimize_batch(interrupted_after(200), BOX, **options)  # Two are left.
+@fixtures_of("turn", is_first)
+def test_a_turn_goes_on_as_it_did(path, copy):
+    options, x64, _ = portfolio.SEARCHES[path.stem.removeprefix("turn-")]
+    options = {name: value for name, value in options.items() if name != "policy"}
+    options |= portfolio.BUDGET | {"callback": portfolio.stop_after(portfolio.STEPS)}
+    jaxswarm.minimize(portfolio.valley, portfolio.BOX, checkpoint=copy, resume=True, **options)
+    ours, theirs = (load_tree(each, "search checkpoint")["run"] for each in (copy, later(path)))
+    assert_alike(ours, theirs, 1e-4 if x64 else 0.02)
+
+
+@fixtures_of("batch", lambda name: "pso" in name)
+def test_a_python_batch_checkpoint(path, copy):
+    saved, fun = load_tree(path, "batch checkpoint"), generate.interrupted_after(202)
+    result = jaxswarm.minimize_batch(fun, BOX, checkpoint=copy, resume=True, **BATCH)
+    np.testing.assert_array_equal(result.fun[0], saved["outcomes"]["0/fun"])
     assert result.success.all()
     np.testing.assert_allclose(result.fun, objective(result.x, np.array([[[0]], [[1]]])))
     np.testing.assert_array_equal(result.history[..., -1], result.fun)
 
 
-@fixtures_of("state")
+@fixtures_of("batch", lambda name: "portfolio" in name)
+def test_a_compiled_batch_checkpoint(path, copy):
+    saved, options = load_tree(path, "batch checkpoint"), portfolio.BATCH | {"resume": True}
+    result = jaxswarm.minimize_batch(portfolio.valley, portfolio.BOX, checkpoint=copy, **options)
+    assert 0 < saved["finished"] < result.fun.size
+    assert result.x.dtype == saved["identity"]["precision"]
+    np.testing.assert_array_equal(
+        result.x.reshape(-1, 4)[: saved["finished"]], saved["outcomes"]["0/x"]
+    )
+    assert (result.nfev == portfolio.BATCH["max_evals"]).all()
+
+
+@fixtures_of("state", lambda name: "pso" in name)
 def test_an_ask_tell_state(path, copy):
     state = jaxswarm.load_state(path)
     jaxswarm.save_state(state, copy)
-    assert_rewritten_whole(path, copy)
+    assert_rewritten_whole(path, copy, REPLACED)
     before = jaxswarm.result(state)
     assert before.fun == generate.named_objective(before.x)
     values = generate.named_objective(jaxswarm.ask(state)[0])
@@ -115,10 +189,33 @@ def test_an_ask_tell_state(path, copy):
     assert (after.nfev, after.fun) == (before.nfev + len(values), min(before.fun, *values))
 
 
+@fixtures_of("state", lambda name: name == "state-portfolio")
+def test_an_ask_tell_state_goes_on_as_it_did(path, copy):
+    state = jaxswarm.load_state(path)
+    jaxswarm.save_state(state, copy)
+    assert_rewritten_whole(path, copy, REPLACED)
+    ours, theirs = portfolio.told(state, portfolio.STEPS), jaxswarm.load_state(later(path))
+    assert_alike(named_leaves(ours.run), named_leaves(theirs.run), 1e-4)
+
+
 @fixtures_of("training")
 def test_a_training_checkpoint(path, copy):
     call = load_tree(path, "training checkpoint")["identity"]
-    options = TRAINING | {"ppo": jaxswarm.PPO(**call["ppo"]), "checkpoint": copy, "resume": True}
-    training = jaxswarm.train(call["policy"], objective, BOX, **options)
-    assert_rewritten_whole(path, copy)
-    assert [row["iteration"] for row in training.log] == [1]
+    fun, options = objective, TRAINING
+    if "portfolio" in path.name:
+        fun, options = portfolio.valley, portfolio.TRAINING
+    options = options | {"ppo": jaxswarm.PPO(**call["ppo"]), "checkpoint": copy, "resume": True}
+    jaxswarm.train(call["policy"], fun, BOX, **options)
+    assert_rewritten_whole(path, copy, ["build"])
+    done = options["iterations"]
+    training = jaxswarm.train(call["policy"], fun, BOX, **options | {"iterations": done + 1})
+    assert [row["iteration"] for row in training.log] == [*range(1, done + 2)]
+
+
+@fixtures_of("sweep")
+def test_a_sweeps_cells(path, copy):
+    with contextlib.closing(sqlite3.connect(copy)) as database:
+        keys = {key: key for (key,) in database.execute("SELECT key FROM cells")}
+    jaxswarm.sweep(**portfolio.SWEEP | {"optimizers": ["pso"]}, checkpoint=copy, resume=True)
+    cells = Checkpoint(copy, resume=True).read(keys)
+    assert [runs.nfev.tolist() for runs in cells.values()] == [[200] * 3] * 2

@@ -109,11 +109,12 @@ def test_2_a_value_with_its_gradient_counts_once_in_each():
         (bowl, {"gradient": False}, False),
         (bowl, {"jit": False}, False),
         (opaque, {}, False),
-        (lambda x: jax.lax.while_loop(lambda y: y < 9, lambda y: 2 * y + 1, bowl(x)), {}, False),
+        (lambda x: jax.lax.while_loop(lambda y: y < 9, lambda y: 2 * y + 1, bowl(x)), {}, True),
     ],
 )
 def test_2_gradients_are_offered_only_where_allowed_and_possible(fun, options, expected):
-    assert make_job(fun, BOX, Options(policy=Descent(8), **options)).setup.has_gradient == expected
+    shows = make_job(fun, BOX, Options(policy=Descent(8), **options)).setup.shows
+    assert ("gradient" in shows) == expected
 
 
 def test_2_a_gradient_that_is_demanded_must_exist():
@@ -173,7 +174,8 @@ def test_8_a_kept_program_hides_no_change_to_a_closed_over_array(wrap, shape):
     for value in (1.0, 2.0):
         centre[...] = value
         kept.append(make_job(fun, LINE, Options(policy=PSO)).objective)
-        assert kept[-1].evaluate({}, jnp.zeros((1, 1)), False).value == value**2
+        with jax.enable_x64(True):
+            assert kept[-1].evaluate({}, jnp.zeros((1, 1)), False).value == value**2
         gc.collect()
 
 
@@ -209,9 +211,8 @@ def test_8_programs_are_shared_exactly_when_they_compute_the_same(make):
     def programs_of(c):
         layout = read_bounds(BOX)[0]
         arguments = read_arguments((), None, np.dtype(np.float32))
-        traced = trace_objective(
-            Functions(make(c), (), None, 0, layout), arguments, np.float32, True
-        )
+        traced = trace_objective(Functions(make(c), (), None, 0, layout), arguments, np.float32)
+        traced = traced.with_slopes(frozenset({"gradient"}), insist=True)
         return jax.tree.structure(traced), [np.asarray(a).tolist() for a in jax.tree.leaves(traced)]
 
     assert programs_of(2.0) == programs_of(2.0)
@@ -261,7 +262,7 @@ def test_9_ask_and_tell_run_under_jit_and_vmap():
 
 
 def test_9_a_batch_under_jit_has_the_streams_of_one_outside(monkeypatch):
-    monkeypatch.setattr(tiles, "vmap_capacity", lambda *_: 2)  # Five rows need padding.
+    monkeypatch.setattr(geometry, "_CPU_SLOTS", 2)  # Five rows need padding.
     rows = jax.tree.map(lambda leaf: np.stack([leaf] * 5), Terrain().arrays())
 
     def search(rows):
@@ -288,12 +289,16 @@ def test_9_a_search_inside_grad_gives_the_envelope_derivative():
     assert jax.grad(least_value)(3.0) == pytest.approx(3, abs=0.01)
 
 
-def test_10_precision_follows_the_x64_setting_in_every_thread(monkeypatch):
+def test_10_the_default_is_float64_in_every_thread_whatever_the_setting(monkeypatch):
     monkeypatch.setattr(tiles, "core_count", lambda: 2)
-    assert search_one(PSO, max_evals=10).x.dtype == np.float32
-    with jax.enable_x64(True):
-        result = jaxswarm.minimize_batch(lambda x: bowl(x - 1e9), BOX + 1e9, policy=PSO, runs=8)
+    result = jaxswarm.minimize_batch(lambda x: bowl(x - 1e9), BOX + 1e9, policy=PSO, runs=8)
+    assert type(result.x) is np.ndarray
     assert result.x.dtype == np.float64
+    for x64 in (False, True):
+        with jax.enable_x64(x64):
+            narrow = search_one(PSO, max_evals=10, dtype=jnp.float32).x
+        assert isinstance(narrow, jax.Array)
+        assert narrow.dtype == np.float32
     np.testing.assert_allclose(np.asarray(result.x) - 1e9, np.tile(CENTRE, (8, 1)), atol=0.01)
 
 
@@ -316,9 +321,9 @@ STAMPS = 1.7e9 + np.arange(100.0)
     ],
 )
 def test_10_what_float32_would_wreck_is_refused_with_the_remedy(bounds, options, cause):
-    with pytest.raises(ValueError, match=f"{cause}.*jax_enable_x64.*jit=False"):
-        jaxswarm.minimize(lambda x, *args: x[0], bounds, policy=PSO, **options)
-    assert make_job(lambda x, *args: x[0], bounds, Options(policy=PSO, jit=False, **options))
+    with pytest.raises(ValueError, match=f"{cause}.*leave out dtype"):
+        jaxswarm.minimize(lambda x, *args: x[0], bounds, policy=PSO, dtype=jnp.float32, **options)
+    assert make_job(lambda x, *args: x[0], bounds, Options(policy=PSO, **options))
 
 
 @pytest.mark.parametrize(
@@ -369,9 +374,9 @@ def test_11_importing_and_searching_leave_the_interpreter_as_it_was(start_python
     assert process.returncode == 0
 
 
-def test_13_a_batch_of_any_size_runs_in_tiles_of_one_shape(compilations, monkeypatch):
+def test_13_a_large_batch_of_any_size_runs_in_tiles_of_one_shape(compilations, monkeypatch):
     monkeypatch.setattr(tiles, "core_count", lambda: 2)
-    few = search_rows(PSO, [Terrain()] * 3, max_evals=30)
+    few = search_rows(PSO, [Terrain()] * 128, max_evals=30)
     compilations.clear()
     finished = []
     many = search_rows(
@@ -380,4 +385,4 @@ def test_13_a_batch_of_any_size_runs_in_tiles_of_one_shape(compilations, monkeyp
     assert compilations == []
     assert finished[-1] == 5_000
     assert np.diff([0, *finished]).max() <= 512
-    assert_same(few, jax.tree.map(lambda leaf: leaf[:3], many))
+    assert_same(few, jax.tree.map(lambda leaf: leaf[:128], many))

@@ -52,8 +52,9 @@ def test_vectorized_gets_only_live_rows_and_finds_the_same():
 @pytest.mark.parametrize(
     ("fun", "options", "message"),
     [
-        (lambda x: x, {}, "scalar for each point"),
-        (lambda x: None, {}, "real numbers, not None"),
+        (lambda x: x, {}, "scalar, not shape"),
+        (lambda x: None, {}, "scalar, not None"),
+        (lambda x: (1.0, 2.0), {}, "scalar, not a tuple of 2"),
         (lambda x: "1", {}, "real numbers"),
         (lambda x: 1j, {}, "real numbers"),
         (np.sum, {"vectorized": True}, "scalar for each point"),

@@ -20,7 +20,7 @@ from jaxswarm.core.stream import Stream
 from jaxswarm.learning.experience import gather
 from jaxswarm.learning.families import Kind, draw_task
 from jaxswarm.policies.smartswarm import CoordinatePSO, RandomSwarm, ThesisSmartSwarm, scale_free
-from jaxswarm.running.job import read_seed
+from jaxswarm.running.options import read_seed
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 N, D, ITERATIONS, BETA = 6, 3, 8, 4.0

@@ -50,7 +50,7 @@ def peers():
     )
 
 
-def test_a_grid_of_32_by_32_compiles_once_and_equals_plain_batches(caplog):
+def test_a_grid_of_32_by_32_compiles_once_a_device_and_equals_plain_batches(caplog):
     values = np.linspace(0.1, 1.6, 32)
     policies = grid(PSO(n_particles=8), inertia=values / 2, cognitive=values)
     problems = [objectives.problem("shifted_sphere", 3, instance=i) for i in range(2)]
@@ -58,7 +58,9 @@ def test_a_grid_of_32_by_32_compiles_once_and_equals_plain_batches(caplog):
         results = jaxswarm.sweep(
             policies, problems, runs=2, max_evals=80, history=5, devices=jax.devices()
         )
-    assert sum("Finished XLA compilation" in message for message in caplog.messages) == 1
+    assert sum("Finished XLA compilation" in message for message in caplog.messages) == len(
+        jax.devices()
+    )
     frame = results.to_pandas()
     assert len(frame) == 32 * 32 * 2 * 2
     assert frame.groupby(["inertia", "cognitive"]).ngroups == 32 * 32
@@ -201,9 +203,10 @@ def test_digest_sees_data_closures_and_code():
             *(PSO(topology="ring"), PSO(topology="global"), ["ab", "c"], ["a", "bc"]),
         ]
 
-    digests = list(map(digest, variants()))
+    with_code = functools.partial(digest, with_code=True)
+    digests = list(map(with_code, variants()))
     assert len(set(digests)) == len(digests)
-    assert digests == list(map(digest, variants()))
+    assert digests == list(map(with_code, variants()))
 
 
 def test_an_edit_to_a_module_that_a_policy_imports_changes_its_digest(monkeypatch):
@@ -224,9 +227,9 @@ def test_digest_is_the_same_in_another_process():
     value = "(TopologySwitch(), objectives.problem('shifted_ackley', 2), {'a', 'b', 'c'})"
     imports = "from jaxswarm import TopologySwitch, objectives\n"
     imports += "from jaxswarm.files.digest import digest\n"
-    command = [sys.executable, "-c", f"{imports}print(digest({value}))"]
+    command = [sys.executable, "-c", f"{imports}print(digest({value}, with_code=True))"]
     here = (jaxswarm.TopologySwitch(), objectives.problem("shifted_ackley", 2), {"a", "b", "c"})
-    assert subprocess.check_output(command, text=True).strip() == digest(here)
+    assert subprocess.check_output(command, text=True).strip() == digest(here, with_code=True)
 
 
 @pytest.mark.parametrize(

@@ -37,4 +37,5 @@ class Archive(struct.PyTreeNode):
         newcomer = count - self.count - 1 - (count - 1 - slot) % size
         column = (lax.cumsum(live.astype(jnp.int32))[:, None] <= newcomer).sum(0, dtype=jnp.int32)
         arrivals = jax.tree.map(lambda leaf: take(leaf, column), (points, score))
-        return Archive(*select(newcomer >= 0, arrivals, (self.points, self.score)), count)
+        points, score = select(newcomer >= 0, arrivals, (self.points, self.score))
+        return Archive(points, score, count)

@@ -18,7 +18,7 @@ from jaxswarm.files.storage import PathLike
 from jaxswarm.policies import AIO, PSO
 from jaxswarm.policies.aio import GeneticAlgorithm, Method, ParticleSwarm
 from jaxswarm.policies.aio.policy import MAX_POPULATIONS
-from jaxswarm.running.job import MOST_EVALS
+from jaxswarm.running.options import MOST_EVALS
 
 MAX_BYTES = 1_000_000
 MAX_DIMENSION = 10_000

@@ -19,6 +19,7 @@ from jaxswarm.problem.constraints import (
     read_constraints,
     signed,
 )
+from jaxswarm.problem.conversions import x64_switched
 from jaxswarm.problem.functions import Functions
 from jaxswarm.problem.python import PythonObjective
 
@@ -111,7 +112,7 @@ def run_peer(
     equality_tolerance: float | None = None,
 ) -> Runs:
     """Call `peer(fun, problem, max_evals, seed)` once a run; what it returns is ignored."""
-    with jax.enable_x64(True):
+    with x64_switched(True):
         objective = _CountedObjective(problem, max_evals, target, equality_tolerance)
     grid = np.minimum(math.ceil(max_evals / history) * np.arange(1, history + 1), max_evals)
     no_iterations, no_choice = np.zeros(history, int), np.full(history, -1)
@@ -120,7 +121,7 @@ def run_peer(
         objective.restart()
         start = time.perf_counter()
         try:
-            with jax.enable_x64(True):
+            with x64_switched(True):
                 peer(objective, objective.flat_problem, max_evals, int(run_seed))
         except (_Finished, Exception):  # a compiled peer may wrap ours in its own
             if not objective.finished:

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import inspect
 import logging
-import numbers
 import os
 import random
 import sys
@@ -34,22 +33,28 @@ def digest(value: Any, *, with_code: bool) -> str:
     `with_code` adds what may change while a problem stays the same: the user's own functions and
     methods, with all that they name, and the private attributes of the user's own classes.
     """
-    hashed, seen = hashlib.sha256(), dict[int, tuple[int, Any]]()
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if type(value) in _PLAIN:
-            token = hex(value) if type(value) is int else repr(value)
-        elif id(value) in seen and not isinstance(value, tuple | numbers.Number | np.ndarray):
-            token = f"again {seen[id(value)][0]}"
+    # Each object is opened once. Holding it keeps its id from being used again.
+    known = dict[int, tuple[bytes, Any]]()
+    whole = hashlib.sha256()
+    opened: list[tuple[Any, Iterator[Any], Any]] = [(None, iter([value]), whole)]
+    while opened:
+        owner, parts, hashed = opened[-1]
+        for part in parts:
+            if type(part) in _PLAIN:
+                text = hex(part) if type(part) is int else ascii(part)
+                hashed.update(f"{len(text)} {text}".encode())
+            elif id(part) in known:
+                hashed.update(known[id(part)][0])
+            else:
+                known[id(part)] = b"cycle", part
+                opened.append((part, iter(_parts(part, with_code)), hashlib.sha256()))
+                break
         else:
-            # Holding the value keeps its id from being used again.
-            seen.setdefault(id(value), (len(seen), value))
-            parts = _parts(value, with_code)
-            token = f"({len(parts)})"
-            pending += parts
-        hashed.update(f"{len(token)} {token}".encode(errors="backslashreplace"))
-    return hashed.hexdigest()
+            opened.pop()
+            if opened:
+                known[id(owner)] = hashed.digest(), owner
+                opened[-1][2].update(hashed.digest())
+    return whole.hexdigest()
 
 
 @functools.cache
@@ -75,7 +80,8 @@ def _is_users(thing: Any) -> bool:
     if name not in sys.modules or name == "__main__":
         return True
     file = getattr(sys.modules[name], "__file__", None)
-    return bool(file) and not str(file).startswith(_LIBRARY_FOLDERS)
+    ours = name.partition(".")[0] == "jaxswarm"
+    return bool(file) and not ours and not str(file).startswith(_LIBRARY_FOLDERS)
 
 
 def _parts(value: Any, with_code: bool) -> list[Any]:
@@ -95,10 +101,10 @@ def _parts(value: Any, with_code: bool) -> list[Any]:
     if isinstance(value, jax.Array) or type(value) in (np.ndarray, np.memmap):
         holds_objects = isinstance(value, np.ndarray) and value.dtype.hasobject
         return [value.tolist() if holds_objects else array_digest(value)]
+    if "__wrapped__" in getattr(value, "__dict__", ()) and not inspect.isfunction(value):
+        return [value.__wrapped__]  # jax.jit, for one.
     if isinstance(value, type | types.ModuleType | types.CodeType) or inspect.isroutine(value):
         return _code_parts(value, with_code)
-    if inspect.isroutine(getattr(value, "__dict__", {}).get("__wrapped__")):  # jax.jit, for one
-        return [value.__wrapped__]
     return [type(value), *([] if isinstance(value, _STATELESS) else _state(value, with_code))]
 
 

@@ -56,7 +56,7 @@ class Task:
 
     def job(self, policy: LearnedPolicy, seed: int) -> Job:
         sized = policy.replace(n_particles=self.n_particles or policy.n_particles)
-        options = ({} if self.float64 else {"dtype": np.float32}) | self.options
+        options: dict[str, Any] = ({} if self.float64 else {"dtype": np.float32}) | self.options
         read = Options(policy=sized, args=self.args, seed=seed, **options)
         return make_job(self.fun, self.bounds, read, self.in_axes)
 

@@ -62,7 +62,10 @@ def _epochs(
     count = len(samples.weight)
     used = -(-count // ppo.minibatch)
     rows = 1 << (used - 1).bit_length()  # Padding to few sizes spares recompiling.
-    padded = jax.device_put(jax.tree.map(lambda leaf: _pad(leaf, rows * ppo.minibatch), samples))
+    with np.errstate(over="ignore"):  # What overflows float32 is reported as a divergence.
+        padded = jax.device_put(
+            jax.tree.map(lambda leaf: _pad(leaf, rows * ppo.minibatch), samples)
+        )
     weights, moments = {"actor": learner.policy.params, "critic": learner.critic}, learner.moments
     for _ in range(ppo.epochs):
         order = _pad(rng.permutation(used * ppo.minibatch).astype(np.int32), rows * ppo.minibatch)

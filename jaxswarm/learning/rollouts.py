@@ -62,8 +62,8 @@ def roll_out(
         run, count, records = carry
         run, made, record = step(run)
         # A step without a decision writes where the next decision will.
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=count, axis=0)
-        return run, jnp.minimum(count + made, capacity), jax.tree.map(put, records, record)
+        records = jax.tree.map(lambda rows, row: rows.at[count].set(row), records, record)
+        return run, jnp.minimum(count + made, capacity), records
 
     def one(index: Array) -> Rollouts:
         run = loop.start(setup, problem, index)

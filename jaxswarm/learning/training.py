@@ -26,6 +26,7 @@ from jaxswarm.problem.arguments import read_arguments
 from jaxswarm.problem.bounds import read_bounds
 from jaxswarm.problem.fingerprint import array_digest
 from jaxswarm.running import identity
+from jaxswarm.running.job import Job
 from jaxswarm.running.options import Options, read_count, read_seed, shows_options
 from jaxswarm.running.progress import progress_bar
 
@@ -103,6 +104,7 @@ def train(
         raise ValueError("log and checkpoint are the same file")
     ppo, words = ppo or PPO.for_policy(policy), read_seed(seed)[0].tolist()
     call = {"policy": policy, "seed": words, "ppo": vars(ppo), "sizes": [problems, rollouts]}
+    job = None
     if fun is None:
         if options or jax.tree.leaves((bounds, args, optimum, tolerance)):
             raise ValueError("bounds, args, optimum, tolerance and search options need fun")
@@ -115,7 +117,8 @@ def train(
             options["dtype"] = saved["identity"].get("precision", precision.jax_dtype())
         task = Task(fun, bounds, args, in_axes, options, optimum, tolerance)
         family = _rows_of(task, problems)
-        call |= _identity_of(task, policy, file) if file.path else {}
+        job = task.job(policy, 0) if file.path else None
+        call |= _identity_of(task, job) if job else {}
 
     if log is not None and saved is None and Path(log).exists():
         raise ValueError(f"log {log} exists; delete it or give another path")
@@ -123,10 +126,10 @@ def train(
     if policy.params is None:
         policy = policy.replace(params=policy.initial_params(weights_seed))
     run = _Run(policy.widened().exploring(True), None, [], 0)
-    witness = call.pop("witness", None)
     if saved is not None:
         file.refuse_differences(saved["identity"], call)
         run = _Run.restore(saved, ppo, checkpoint)
+    witness = _checked_witness(job, file) if job else None
 
     saving = file.saving(lambda: {"identity": call, "witness": witness} | run.contents())
     with saving, progress_bar(progress, iterations, "iterations", len(run.log)) as bar:
@@ -184,24 +187,26 @@ def _rows_of(task: Task, count: int) -> Family:
     return draw
 
 
-def _identity_of(task: Task, policy: LearnedPolicy, file: CheckpointFile) -> dict[str, Any]:
-    """What a checkpoint records of the problem. Refuses one whose `fun` has another value now."""
-    job = task.job(policy, 0)
+def _identity_of(task: Task, job: Job) -> dict[str, Any]:
     rows = read_arguments(task.args, task.in_axes, None).rows
     arrays = [*read_bounds(task.bounds)[1:], *rows.values()]
     with job.running():
-        witness = file.saved and file.saved.get("witness")
-        if witness and job.setup.box.dimension == len(witness[0]):
-            if change := identity.changed_value(job, [identity.Witness(*witness)]):
-                raise file.refuse(change)
-        return identity.identity_of(job) | {
+        return {
             "problem": [list(map(array_digest, arrays)), task.options.get("max_evals")],
             "optimum": task.optimum,
             "tolerance": task.tolerance,
             "target": job.options.target,
             "patience": job.options.patience,
-            "witness": tuple(identity.first_witness(job)),
-        }
+        } | identity.identity_of(job)
+
+
+def _checked_witness(job: Job, file: CheckpointFile) -> tuple[Any, ...]:
+    """A point and its value. Refuses a checkpoint whose own point has another value now."""
+    saved = file.saved and file.saved.get("witness")
+    with job.running():
+        if change := saved and identity.changed_value(job, [identity.Witness(*saved)]):
+            raise file.refuse(change)
+        return tuple(identity.first_witness(job))
 
 
 def _write_log(path: PathLike, rows: list[dict[str, float]]) -> None:

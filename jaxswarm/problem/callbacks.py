@@ -45,7 +45,8 @@ def _widened(equation: Any) -> Any:
     if not (isinstance(equation, core.JaxprEqn) and equation.primitive.name in CALLBACKS):
         return equation
     callback, results = equation.params["callback"], equation.params.get("result_avals", ())
-    operands = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]
+    avals: list[Any] = [atom.aval for atom in equation.invars]
+    operands = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
 
     def on_host(*arrays: Any) -> list[np.ndarray]:
         with jax.enable_x64(True):

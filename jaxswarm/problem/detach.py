@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
+from jaxswarm.problem.conversions import forget
 from jaxswarm.problem.jaxprs import rewritten
 
 
@@ -26,5 +27,9 @@ def _copied(value: Any) -> Any:
     if isinstance(value, core.Literal):
         copy = value.val if getattr(value.aval, "weak_type", False) else _copied(value.val)
         return value if copy is value.val else core.Literal(copy, value.aval)
-    # `copy` keeps JAX's own subclass, which carries the type that it gave the array.
-    return value.copy() if isinstance(value, np.ndarray) else value
+    if not isinstance(value, np.ndarray):
+        return value
+    copy = value.copy()  # This keeps JAX's own subclass, with the type that it gave the array.
+    forget(value)
+    forget(copy)
+    return copy

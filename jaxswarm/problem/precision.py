@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxswarm.problem.conversions import x64_switched
+
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 FLOAT64_REMEDY = "search in float64: leave out dtype, or inside jax.jit turn on jax_enable_x64"
 _WITHOUT_FLOAT64 = ("mps", "metal", "tpu")
@@ -82,7 +84,7 @@ def device_for(dtype: np.dtype) -> Any:
 def computing_in(dtype: np.dtype, device: Any = None) -> Iterator[None]:
     """JAX's settings for a search of this precision. They hold for this thread alone."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.enable_x64(dtype == FLOAT64))
+        stack.enter_context(x64_switched(dtype == FLOAT64))
         device = device or device_for(dtype)
         if device != default_device():
             stack.enter_context(jax.default_device(device))

@@ -106,7 +106,7 @@ class Table(np.ndarray):
             return _bare(self)[key]
         return _delegated(operator.getitem)(self, key)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:  # type: ignore[override]
         return _delegated(getattr(ufunc, method))(*inputs, **options)
 
     def __array_function__(self, function: Any, kinds: Any, inputs: Any, options: Any) -> Any:

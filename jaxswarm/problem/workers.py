@@ -12,6 +12,8 @@ from typing import Any
 
 import jax
 
+from jaxswarm.problem.conversions import x64_switched
+
 MAX_WORKERS = 1024
 Submit = Callable[..., Future[Any]]
 
@@ -45,7 +47,7 @@ def core_count() -> int:
 
 
 def call_with_x64(x64: bool, function: Callable[..., Any], *inputs: Any) -> Any:
-    with jax.enable_x64(x64):
+    with x64_switched(x64):
         # A JAX array would be rounded as it is unpickled on a thread without the setting.
         return jax.device_get(function(*inputs))
 

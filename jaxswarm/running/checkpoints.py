@@ -63,8 +63,12 @@ class Opened:
         source = np.where(ends >= nfev, slots[-1], np.clip(ends // old - 1, 0, slots[-1]))
         source = np.take_along_axis(written, source, -1)
         moved = jax.tree.map(lambda column: np.take_along_axis(column, source, -1), tally.history)
-        nit = np.where(ends - new < nfev, moved.nit, -1)
-        return tally.replace(history=History(moved.value, nit, moved.choice))  # type: ignore[arg-type]
+        reached = ends - new < nfev
+        value, nit, choice = (
+            np.where(reached, column, unset)
+            for column, unset in zip(jax.tree.leaves(moved), (np.inf, -1, -1), strict=True)
+        )
+        return tally.replace(history=History(value, nit, choice))  # type: ignore[arg-type]
 
 
 def is_all_ours(policy: Policy) -> bool:
@@ -92,7 +96,7 @@ def open_job(
         return Opened(job, file, {})
     with job.running():
         own = {"seed": job.setup.seed, "policy": job.setup.policy} | (batch or {})
-        description = {"identity": identity.identity_of(job) | own}
+        description: dict[str, Any] = {"identity": identity.identity_of(job) | own}
         description["probe"] = identity.probe_constraints(job)
         if saved:
             job = _resumed(job, file, description)

@@ -170,8 +170,13 @@ def conclude(setup: Setup, run: Run) -> Result:
     failure = jnp.where(best.value == jnp.inf, int(Status.NO_FINITE_VALUE), int(Status.INFEASIBLE))
     ran_out = (tally.status == int(Status.MAX_EVALS)) | (tally.status == int(Status.PATIENCE))
     failed = ran_out & ((best.value == jnp.inf) | (violation > 0))
-    flat = ran_out & ~tally.varied & (tally.nfev > 1) & (setup.box.least < setup.box.most).any()
-    status = jnp.where(failed, failure, jnp.where(flat, int(Status.FLAT), tally.status))
+    flat = (
+        ~tally.varied
+        & (tally.nfev > 1)
+        & (best.value < jnp.inf)
+        & (setup.box.least < setup.box.most).any()
+    )
+    status = jnp.where(failed, failure, tally.status)
     history = timeline = None
     if tally.history is not None:
         slot = lax.iota(jnp.int32, setup.history_size)
@@ -189,6 +194,7 @@ def conclude(setup: Setup, run: Run) -> Result:
         status=status.astype(jnp.int32),
         violation=violation,
         n_nonfinite=tally.n_nonfinite,
+        flat=flat,
         history=history,
         timeline=timeline,
     )

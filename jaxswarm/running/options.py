@@ -63,10 +63,9 @@ class Options:
         """Refuses by name what the call cannot honour. Its `own` keywords are left out."""
         names = cls.names(call)
         for name in sorted(keywords.keys() - {*names, *own}):
-            raise TypeError(
-                f"{call}() got an unexpected keyword argument {name!r}; it takes "
-                f"{', '.join([*names, *own])}"
-            )
+            fault = f"got an unexpected keyword argument {name!r}"
+            fault = f"cannot honour {name}" if name in cls.names("minimize") else fault
+            raise TypeError(f"{call} {fault}; it takes {', '.join([*names, *own])}")
         return cls(**{name: keywords[name] for name in names if name in keywords})
 
     def check_modes(self) -> None:

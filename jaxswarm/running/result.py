@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 from typing import Any
 
@@ -23,7 +24,6 @@ class Status(enum.IntEnum):
     INFEASIBLE = 6
     INVALID_INPUT = 7
     REFUSED = 8
-    FLAT = 9
 
 
 _MESSAGES = {
@@ -36,8 +36,8 @@ _MESSAGES = {
     Status.INFEASIBLE: "No feasible point was found; x is the least infeasible.",
     Status.INVALID_INPUT: "Nothing was evaluated: bounds, x0, seed or a limit is invalid.",
     Status.REFUSED: "The policy is undefined for this objective's negative values.",
-    Status.FLAT: "Every point had the same value, so x is arbitrary: does fun depend on x?",
 }
+_FLAT = " Every point had the same value, so x is arbitrary: does fun depend on x?"
 
 
 class Timeline(struct.PyTreeNode):
@@ -58,6 +58,7 @@ class Result(struct.PyTreeNode):
         status: A `Status`, as an integer.
         violation: The summed constraint violation at `x`; 0 is feasible.
         n_nonfinite: How many evaluations were NaN or infinite.
+        flat: Whether several points were evaluated, and all had the same finite value.
         history: The best feasible value in the first `timeline.nfev` evaluations, if asked for.
     """
 
@@ -69,6 +70,7 @@ class Result(struct.PyTreeNode):
     status: Any
     violation: Any
     n_nonfinite: Any
+    flat: Any = False
     history: Any = None
     timeline: Timeline | None = None
 
@@ -80,16 +82,15 @@ class Result(struct.PyTreeNode):
     @property
     def message(self) -> Any:
         """The status in words: a string, or an array of strings for a batch."""
-        return np.array([_MESSAGES[status] for status in Status], object)[np.asarray(self.status)]
+        texts = [[_MESSAGES[status] + note for status in Status] for note in ("", _FLAT)]
+        return np.array(texts, object)[np.asarray(self.flat, int), np.asarray(self.status)]
 
     def summary(self) -> str:
         """The text that printing a result shows."""
         if is_traced(self) or not hasattr(self.status, "__array__"):
             return f"Result(x={self.x}, fun={self.fun}, ...)"
-        codes, counts = np.unique(self.status, return_counts=True)
-        tally = "; ".join(
-            f"{n:,} x {_MESSAGES[code][:-1]}" for code, n in zip(codes, counts, strict=True)
-        )
+        counts = collections.Counter(np.ravel(self.message).tolist())
+        tally = "; ".join(f"{n:,} x {text.rstrip('.')}" for text, n in counts.items())
         fields = {"message": tally if np.ndim(self.status) else self.message}
         for name in ("success", "fun", "x", "violation", "nfev", "njev", "nit", "n_nonfinite"):
             fields[name] = getattr(self, name)

@@ -98,8 +98,8 @@ def _search_in_python(opened: Opened) -> Result:
         opened.note_witness(stepper.witness)
         opened.file.save_if_due()
 
-    run = _saved_run(opened) or first_run(job.setup)
     with open_workers(job.options.workers, job.setup.box.dtype == np.float64) as submit:
+        run = _saved_run(opened) or first_run(job.setup)
         hook = after_call if opened.file.path else None
         objective = PythonObjective(job.functions, submit, job.options.vectorized, hook)
         args = job.arguments.original

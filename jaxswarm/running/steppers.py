@@ -177,7 +177,8 @@ class PythonStepper:
         inputs = self.fixed, now.packed, scatter(evaluation, now.live, now.points.dtype)
         if self.program is None:
             self.program = program_for(_tell_and_ask, *inputs, packings=self.packings, alone=True)
-        self.now = _Moment.of(*self.program(*inputs), now.nfev + len(now.points))
+        packed, request = self.program(*inputs)
+        self.now = _Moment.of(packed, request, now.nfev + len(now.points))
 
     def result(self) -> Result:
         return run_compiled(loop.conclude, self.setup, self.run)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -60,7 +60,7 @@ class Kin:
         """The member with this index."""
         settings = zip(*map(jax.tree.leaves, self.members.values()), strict=True)
         leaves = [lookup(dict(zip(self.members, each, strict=True)), index) for each in settings]
-        return jax.tree.structure(self.first).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(self.first), leaves)
 
     def modes(self, search: Search) -> list[Kin]:
         each = zip(*(move.modes(search) for move in self.members.values()), strict=True)
@@ -103,7 +103,7 @@ class Roster:
         if len(self.moves) == 1:
             needs = {move.name: sorted(move.needs) for move in moves}
             raise ValueError(f"this problem shows none of what the moves need: {needs}")
-        grouped: dict[Hashable, dict[int, Move]] = {}
+        grouped: dict[Any, dict[int, Move]] = {}
         for index, move in self.moves.items():
             likeness = type(move), move.memory_name, jax.tree.structure(move.replace(name=""))
             grouped.setdefault(likeness, {})[index] = move
