@@ -9,7 +9,6 @@ This does both that and the comparison at equal evaluations, and then takes AIO 
 import argparse
 from pathlib import Path
 
-import jax
 import numpy as np
 
 import jaxswarm
@@ -41,18 +40,17 @@ def main(arguments=None):
         functions, dimension, iterations = ["rastrigin"], 10, 100
 
     def sweep(policies, functions, evals_per_iteration=AIO.n_points * SWARMS):
-        with jax.enable_x64(True):
-            return jaxswarm.sweep(
-                policies,
-                functions,
-                dimensions=[dimension],
-                runs=10,
-                max_evals=iterations * evals_per_iteration,
-                history=200,
-                checkpoint=out / "runs.sqlite",
-                resume=True,
-                progress=True,
-            )
+        return jaxswarm.sweep(
+            policies,
+            functions,
+            dimensions=[dimension],
+            runs=10,
+            max_evals=iterations * evals_per_iteration,
+            history=200,
+            checkpoint=out / "runs.sqlite",
+            resume=True,
+            progress=True,
+        )
 
     by_evaluations = sweep({"PSO": PSO, "AIO": AIO}, functions)
     by_iterations = sweep({"PSO": PSO}, functions, PARTICLES) + by_evaluations.select("AIO")

@@ -34,6 +34,10 @@ def check_compared(compared, **_):
     assert bold < 1e-4 < timid
 
 
+def check_leapt(leapt, **_):
+    assert leapt.fun < 1e-4
+
+
 def check_found(found, **_):
     np.testing.assert_allclose(found.x, 1, atol=0.05)
 
@@ -49,6 +53,7 @@ CHECKS = [
     check_tuned,
     check_campaign,
     check_compared,
+    check_leapt,
     check_found,
     check_moved,
 ]

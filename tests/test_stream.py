@@ -80,7 +80,12 @@ def test_discrete_draws_have_their_shares(draws):
     assert len(counts) == 7
     assert stats.chisquare(counts).pvalue > RARE
     counts = np.bincount(draws["categorical"].ravel())
-    assert stats.chisquare(counts, SHARES * counts.sum(), sum_check=False).pvalue > RARE
+    assert (
+        stats.chisquare(
+            counts, SHARES.astype(float) / SHARES.sum(dtype=float) * counts.sum()
+        ).pvalue
+        > RARE
+    )
 
 
 def test_a_million_searches_of_neighbouring_seeds_have_distinct_keys():

@@ -16,7 +16,7 @@ from jaxswarm.problem.layout import is_key, is_traced
 from jaxswarm.problem.program import Program
 
 _SIGNS_OF_TRACING = ("Tracer", "JAX arrays are immutable", "non-tuple sequence", "static start")
-_SIGNS_OF_A_SHAPE = ("static start", "Shapes must be", "__index__", "arange")
+_SIGNS_OF_A_SHAPE = ("static start", "must be static", "Shapes must be", "__index__", "arange")
 _REMEMBERED, _MOST_HASHED = 16, 100_000
 _RETRACES_AFTER_A_DRAW = 24  # A draw from two values may well come out the same once.
 

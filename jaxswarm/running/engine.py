@@ -96,7 +96,7 @@ def work(
     geometry: Geometry,
     keep_tally: bool,
 ) -> tuple[Blocks, Outcome, Array]:
-    """Starts the `fresh` slots, and takes up to `effort` steps of a group on the first `count`.
+    """Fills the pool if `fresh`, and takes up to `effort` steps of a group on its first `count`.
 
     Returns the pool, each slot's outcome so far, and the effort that is left.
     """
@@ -105,16 +105,24 @@ def work(
         setup = shared.setup_with(shared.policy_at(ticket.policy))
         return geometry.packing.pack(loop.start(setup, ticket.row, ticket.run, ticket.earlier))
 
-    def admitted(pool: Blocks) -> Blocks:
-        new = jax.vmap(begin)(tickets)
-        return {name: jnp.where(fresh[:, None], new[name], pool[name]) for name in pool}
+    def fill(group: Array, pool: Blocks) -> Blocks:
+        first, lanes = group * geometry.lanes, Lanes(geometry.lanes, on_cpu=geometry.on_cpu)
+        own = jax.tree.map(
+            lambda rows: jnp.moveaxis(lax.dynamic_slice_in_dim(rows, first, lanes.width), 0, -1),
+            tickets._replace(data={}),
+        )
+        new = lax.optimization_barrier(lanes.map(begin, own))
+        return {
+            name: lax.dynamic_update_slice_in_dim(pool[name], new[name].T, first, 0)
+            for name in pool
+        }
 
     def outcome(ticket: Ticket, blocks: Blocks) -> Outcome:
         run = geometry.packing.unpack(blocks)
         result = loop.conclude(shared.setup_with(shared.policy_at(ticket.policy)), run)
         return result, run.tally if keep_tally else None
 
-    pool = lax.cond(fresh.any(), admitted, lambda pool: pool, pool)
+    pool = lax.fori_loop(jnp.int32(0), jnp.where(fresh, -(-count // geometry.lanes), 0), fill, pool)
     serve = _in_turn if geometry.lanes == 1 else _in_rounds
     pool, effort = serve(shared, tickets, pool, count, effort, geometry)
     return pool, jax.vmap(outcome)(tickets, pool), effort
@@ -130,7 +138,7 @@ def whole_batch(shared: Shared, tickets: Ticket, rows: Any, *, geometry: Geometr
         index = jnp.minimum(first + lax.iota(jnp.int32, geometry.slots), total - 1)
         own = jax.tree.map(lambda leaf: leaf[index], tickets)
         own = own._replace(data={place: array[own.row] for place, array in rows.items()})
-        state = geometry.empty_pool(), jnp.ones(geometry.slots, bool)
+        state = geometry.empty_pool(), jnp.bool_(True)
         limits = jnp.minimum(size, total - first), jnp.int32(UNLIMITED)
         result, _ = work(shared, own, *state, *limits, geometry=geometry, keep_tally=False)[1]
         return jax.tree.map(lambda leaf: leaf[:size], result)

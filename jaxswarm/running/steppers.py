@@ -86,9 +86,11 @@ def _hand_over(setup: Setup, run: Run, batch: Batch) -> tuple[Blocks, Array]:
     return Packing.of(search).pack(search), request
 
 
-def _open(setup: Setup, run: Run) -> tuple[Any, ...]:
+def _open(setup: Setup, run: Run, points: Array | None) -> tuple[Any, ...]:
     run = loop.reopen(setup, run)
     batch = loop.propose(setup, run)
+    if points is not None:  # Another program proposed these, and may have rounded them otherwise.
+        batch = batch.replace(points=points)
     return batch, Packing.of(setup).pack(setup), *_hand_over(setup, run, batch)
 
 
@@ -136,17 +138,15 @@ class PythonStepper:
         self, setup: Setup, objective: PythonObjective, args: Any, run: Run, under_way: Any = None
     ) -> None:
         self.setup, self.objective, self.args = setup, objective, args
-        batch, self.fixed, packed, request = run_compiled(_open, setup, run)
+        points, journal = under_way or (None, {})
+        batch, self.fixed, packed, request = run_compiled(_open, setup, run, points)
         self.packings = Packing.of(setup), Packing.of((run, batch))
         self.now = now = _Moment.of(packed, request, int(run.tally.nfev))
         self.program: Any = None
-        if under_way is not None:
-            points, journal = under_way
-            pairs = enumerate(zip(points, now.points, strict=False))
-            same = {i for i, (old, new) in pairs if np.array_equal(old, new)}
-            same |= {-1} if len(same) == len(points) == len(now.points) else set()
-            for name, done in journal.items():
-                now.journal[name] = {i: output for i, output in done.items() if i in same}
+        for name, done in journal.items():  # A new budget may have changed how many are live.
+            now.journal[name] = {
+                i: out for i, out in done.items() if i >= 0 or len(out) == len(now.points)
+            }
 
     @property
     def run(self) -> Run:
@@ -154,13 +154,15 @@ class PythonStepper:
 
     @property
     def under_way(self) -> tuple[np.ndarray, Journal]:
-        return self.now.points, self.now.journal
+        now = self.now
+        return self.packings[1].unpack(jax.device_get(now.packed))[1].points, now.journal
 
     @property
     def witness(self) -> Witness:
         """A point of this step whose value is in, or one whose value is NaN."""
         for index, value in self.now.journal.get("fun", {}).items():
-            return Witness(self.now.points[max(index, 0)], np.ravel(value)[0])
+            if index < len(self.now.points):
+                return Witness(self.now.points[max(index, 0)], np.ravel(value)[0])
         return Witness(None, np.nan)
 
     @property

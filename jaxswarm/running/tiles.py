@@ -79,7 +79,7 @@ class Tiles:
         work = shared.objective.work(shared.setup.policy.n_points) * self.geometry.lanes
         tickets, count = self._tickets(np.zeros(1, int)), np.int32(0)
         settings = {"geometry": self.geometry, "keep_tally": keep_tally}
-        fresh, programs = np.zeros(self.geometry.slots, bool), {}
+        fresh, programs = np.True_, {}
         for device in itertools.islice(itertools.cycle(devices), min(self.n_threads, total)):
             pool = jax.device_put(self.geometry.empty_pool(np), device, may_alias=False)
             if device not in programs:
@@ -144,19 +144,24 @@ class Tiles:
             self.idle.put(station)
 
     def _finish_at(self, station: _Station, places: np.ndarray) -> Outcome:
-        count, fresh = np.int32(len(places)), np.ones(self.geometry.slots, bool)
-        tickets, refilled = self._tickets(places), None
-        if self.resumed is not None:
-            refilled = self._refilled(places, fresh, *self.resumed)
-            refilled = jax.device_put(refilled, station.device, may_alias=False)
+        count, tickets, fresh = np.int32(len(places)), self._tickets(places), np.True_
+        if self.resumed is not None and np.isin(self.resumed[0], places).any():
+            with station.lock:
+                station.places, inputs = None, (station.shared, tickets, station.pool, fresh)
+                begun = station.program(*inputs, count, np.int32(0))[0]
+                refilled = self._refilled(begun, places, *self.resumed)
+                station.pool, fresh = (
+                    jax.device_put(refilled, station.device, may_alias=False),
+                    np.False_,
+                )
         while not self.stopped.is_set():
             with station.lock:
                 effort, began = np.int32(station.pace.steps), time.monotonic()
-                inputs = station.shared, tickets, refilled or station.pool, fresh, count, effort
+                inputs = station.shared, tickets, station.pool, fresh
                 station.places = None  # A call that fails leaves no pool.
-                station.pool, outcome, left = station.program(*inputs)
+                station.pool, outcome, left = station.program(*inputs, count, effort)
                 station.pace.took(int(effort) - int(left), time.monotonic() - began)
-                station.places, refilled, fresh = places, None, np.zeros_like(fresh)
+                station.places, fresh = places, np.False_
             if np.asarray(outcome[0].status)[:count].all():
                 if self.keep_tally:
                     self.waiting[places[0]] = self._searches(places, station.pool)
@@ -164,11 +169,10 @@ class Tiles:
             time.sleep(0)  # Lets a save have the lock.
         raise futures.CancelledError
 
-    def _refilled(self, places: np.ndarray, fresh: np.ndarray, saved: np.ndarray, runs: Run) -> Any:
-        """A pool with the saved searches of these places, which are then not `fresh`."""
-        pool, own = self.geometry.empty_pool(np), np.isin(saved, places)
+    def _refilled(self, pool: Blocks, places: np.ndarray, saved: np.ndarray, runs: Run) -> Blocks:
+        """The pool with the saved searches of these places."""
+        pool, own = jax.tree.map(np.array, pool), np.isin(saved, places)
         slots = saved[own] - places[0]
-        fresh[slots] = False
         chosen = jax.tree.map(lambda leaf: np.moveaxis(leaf[own], 0, -1), runs)
         for name, block in self.geometry.packing.pack(chosen, np).items():
             pool[name][slots] = block.T
