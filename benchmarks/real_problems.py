@@ -4,7 +4,6 @@ python benchmarks/real_problems.py    # every part: about a CPU-minute each
 python benchmarks/real_problems.py cosines --policies pso mine.safetensors --no-peers
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import real_cases as cases
@@ -99,12 +98,11 @@ def with_and_without_gradients(problems, options, tolerance, runs, peer_runs):
     """L-BFGS-B is the peer for searches with gradients, and pycma for those without."""
     plan = {"evals_per_dimension": options.evals_per_dimension, "tolerance": tolerance}
     blind = {f"{policy}, gradient=False": policy for policy in options.policies}
-    with jax.enable_x64(True):
-        results = jaxswarm.sweep(options.policies, problems, runs=runs, **plan)
-        results += jaxswarm.sweep(blind, problems, runs=runs, gradient=False, **plan)
-        if options.peers:
-            peers = {"L-BFGS-B, restarted": restarted_lbfgsb(problems), "pycma": pycma}
-            results += jaxswarm.sweep(peers, problems, runs=peer_runs, **plan)
+    results = jaxswarm.sweep(options.policies, problems, runs=runs, **plan)
+    results += jaxswarm.sweep(blind, problems, runs=runs, gradient=False, **plan)
+    if options.peers:
+        peers = {"L-BFGS-B, restarted": restarted_lbfgsb(problems), "pycma": pycma}
+        results += jaxswarm.sweep(peers, problems, runs=peer_runs, **plan)
     return shares(results, tolerance)
 
 

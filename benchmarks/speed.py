@@ -1,13 +1,16 @@
 """Speed, latency, memory and scaling, beside other libraries. It needs a quiet machine.
 
-python benchmarks/speed.py                  # every part: about six minutes on two cores
+python benchmarks/speed.py                  # every part: about fifteen minutes on two cores
 python benchmarks/speed.py batch shapes     # some of them
 """
 
 import functools
 import math
 import os
+import subprocess
+import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -15,13 +18,14 @@ import jax.numpy as jnp
 import loky
 import numpy as np
 from parts import parser_for, run, timed
-from speed_fresh import in_new_process, many_searches, one_search, whole_sweep
+from speed_fresh import in_new_process, many_searches, one_search, warm_batch, whole_sweep
 from speed_peers import evosax_cma, evosax_pso, pyswarms_loop
 
 import jaxswarm
 from jaxswarm import PSO
 from jaxswarm.policies import DEFAULT, TRAINED, UNTRAINED
 
+ROOT, FIRST_RELEASE = Path(__file__).parents[1], "a54e368"
 SIDE = 5.0
 SHIPPED = [*UNTRAINED, *TRAINED]
 
@@ -172,6 +176,21 @@ def default(options):
         yield {"gradient": gradient} | {name: rounded(value) for name, value in row.items()}
 
 
+def release(options):
+    """The default with gradients, beside release 0.1, which needs the git history"""
+    with tempfile.TemporaryDirectory() as old:
+        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "jaxswarm"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
+        for work in ("rosenbrock", "fertility"):
+            theirs, narrow, wide = (
+                in_new_process(warm_batch, package, work=work, float64=float64)["warm, s"]
+                for package, float64 in ((old, False), (None, False), (None, True))
+            )
+            row = {"0.1, s": theirs, "float32, s": narrow, "float64, s": wide}
+            row["times as fast in float32"] = theirs / narrow
+            yield {"work": work} | {name: rounded(value) for name, value in row.items()}
+
+
 def cpu_time(call):
     times = []
     for _ in range(5):
@@ -283,8 +302,8 @@ def sweep(options):
 PARTS = {
     part.__name__: part
     for part in (
-        batch, shapes, topology, cma, default, first, repeat, memory, scaling, stopping, python,
-        workers, large, sweep,
+        batch, shapes, topology, cma, default, release, first, repeat, memory, scaling, stopping,
+        python, workers, large, sweep,
     )
 }  # fmt: skip
 

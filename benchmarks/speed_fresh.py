@@ -1,5 +1,6 @@
 """The measurements of speed.py that need a new process, with nothing compiled or allocated."""
 
+import functools
 import json
 import os
 import re
@@ -7,13 +8,15 @@ import resource
 import subprocess
 import sys
 import time
+import timeit
 from pathlib import Path
 
 
-def in_new_process(function, **keywords):
+def in_new_process(function, package=None, **keywords):
     """The seconds to import jaxswarm and then to call the function, and the peak memory."""
     command = [sys.executable, __file__, function.__name__, json.dumps(keywords)]
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
+    environment |= {"PYTHONPATH": package} if package else {}
     return json.loads(subprocess.check_output(command, env=environment))
 
 
@@ -25,6 +28,26 @@ def one_search(jaxswarm, dimension, **options):
 def many_searches(jaxswarm, **options):
     result = jaxswarm.minimize_batch(jaxswarm.objectives.rosenbrock, [(-5, 5)] * 2, **options)
     return {"succeeded": int(result.success.sum())}
+
+
+def warm_batch(jaxswarm, work, float64):
+    """The default policy's least time of five, in this release or in 0.1."""
+    import jax
+
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    import fertility
+
+    years, _, rates, _ = fertility.load()
+    options = {"dtype": "float64" if float64 else "float32"} if hasattr(jaxswarm, "Move") else {}
+    if work == "fertility":
+        call = functools.partial(fertility.fit, years, rates, **options)
+    else:
+        problem = jaxswarm.objectives.rosenbrock, [(-5, 5)] * 10
+        call = functools.partial(
+            jaxswarm.minimize_batch, *problem, runs=512, max_evals=6400, **options
+        )
+    with jax.enable_x64(float64):
+        return {"warm, s": min(timeit.repeat(call, number=1, repeat=6))}
 
 
 def whole_sweep(jaxswarm, **options):

@@ -29,6 +29,7 @@ def main():
     results = jaxswarm.sweep(
         {label: policy.replace(n_particles=20) for label, policy in policies.items()},
         ["rastrigin", "shifted_rastrigin"],
+        dtype="float32",
         dimensions=[30],
         runs=options.runs,
         seed=options.seed,

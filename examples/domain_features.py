@@ -42,13 +42,14 @@ def main(arguments=None):
             jaxswarm.SmartSwarm(n_features=1),
             fun,
             bounds,
+            dtype="float32",
             args=rows,
             in_axes=0,
             iterations=6 if quick else 60,
             rollouts=1,
             **options,
         )
-        return jaxswarm.sweep({label: training.policy}, unseen, runs=4, **options)
+        return jaxswarm.sweep({label: training.policy}, unseen, dtype="float32", runs=4, **options)
 
     results = trial("blanked", np.zeros(DIMENSION)) + trial("downhill", np.ones(DIMENSION))
     print(results.table())

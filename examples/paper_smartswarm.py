@@ -63,7 +63,7 @@ class Case:
             policy.replace(n_particles=size), self.shifted, self.problem.bounds,
             args=(self.shifts(1000, 0),), in_axes=0, max_evals=size * (1 + self.steps),
             iterations=iterations, problems=searches, rollouts=1, ppo=ppo, seed=seed,
-            checkpoint=self.options.out / name, resume=True,
+            checkpoint=self.options.out / name, resume=True, dtype="float32",
         )  # fmt: skip
 
     def trained(self):
@@ -97,6 +97,7 @@ class Case:
         return jaxswarm.sweep(
             policies, problems, runs=10 if self.options.quick else 100, max_evals=self.max_evals,
             history=history, checkpoint=self.options.out / "runs.sqlite", resume=True,
+            dtype="float32",
         )  # fmt: skip
 
     def shifts(self, count, seed):

@@ -103,7 +103,12 @@ def main(arguments=None):
             for instance in range(INSTANCES)
         ]
         results += jaxswarm.sweep(
-            {"agent": agent} | RIVALS, problems, runs=RUNS, max_evals=20_000, progress=True
+            {"agent": agent} | RIVALS,
+            problems,
+            dtype="float32",
+            runs=RUNS,
+            max_evals=20_000,
+            progress=True,
         )
 
     report = table_1(results)

@@ -35,6 +35,7 @@ def main(argv=None):
         general,
         mismatch,
         BOUNDS,
+        dtype="float32",
         args=(seen,),
         in_axes=0,
         optimum=0.0,
@@ -56,6 +57,7 @@ def main(argv=None):
             Problem("resonators", mismatch, BOUNDS, (row,), optimum=0.0, instance=i)
             for i, row in enumerate(unseen)
         ],
+        dtype="float32",
         runs=4,
         max_evals=BUDGET,
         tolerance=TOLERANCE,

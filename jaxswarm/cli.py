@@ -206,11 +206,12 @@ def check(
 
     from jaxswarm.experiments import selfcheck
     from jaxswarm.experiments.text import as_markdown
+    from jaxswarm.problem.precision import host_device
 
-    devices = jax.local_devices()[0], jax.local_devices(backend="cpu")[0]
+    devices = jax.local_devices()[0], host_device()
     typer.echo(f"JAX {jax.__version__} on {devices[0].platform} ({devices[0].device_kind})")
     if devices[0] == devices[1]:
-        typer.echo("No accelerator is active, so the CPU is compared with itself.")
+        typer.echo(f"JAX has only {devices[0].platform}, so that is compared with itself.")
     streams = selfcheck.streams_agree(*devices)
     typer.echo(f"The random streams {'agree' if streams else 'DISAGREE'}.")
     rows = []

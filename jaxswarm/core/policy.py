@@ -150,6 +150,8 @@ class Policy(Storable):
     n_particles: int | None = static(None)
 
     uses_gradient: ClassVar[bool] = False
+    # Whether a CPU runs its searches faster side by side than one at a time.
+    suits_lanes: ClassVar[bool] = True
 
     def init(self, search: Search) -> Any:
         """The memory of a new search."""

@@ -45,7 +45,7 @@ def plan_geometry(shared: Shared, row_bytes: int, total: int, device: Any) -> Ge
             and max(packing.n_bytes, step_bytes) <= _MOST_STEP_BYTES
         )
         many = min(total, slots) >= _FEWEST_SEARCHES_FOR_LANES
-        if not (light and many) or shared.objective.plain.is_foreign:
+        if not (light and many and setup.policy.suits_lanes) or shared.objective.plain.is_foreign:
             return Geometry(slots, 1, True, packing)
         lanes = min(max(_power_of_two(_GROUP_BYTES / point_bytes), _FEWEST_LANES), _MOST_LANES)
         return Geometry(slots, lanes, True, packing)

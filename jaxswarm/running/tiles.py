@@ -144,7 +144,8 @@ class Tiles:
             self.idle.put(station)
 
     def _finish_at(self, station: _Station, places: np.ndarray) -> Outcome:
-        count, tickets, fresh = np.int32(len(places)), self._tickets(places), np.True_
+        count, tickets = np.int32(len(places)), self._tickets(places)
+        fresh: np.bool_ = np.True_
         if self.resumed is not None and np.isin(self.resumed[0], places).any():
             with station.lock:
                 station.places, inputs = None, (station.shared, tickets, station.pool, fresh)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +71,8 @@ class AIO(Policy):
     elite_share: Any = 2 / 3
     reward_rate: Any = 0.1
     penalty_rate: Any = 0.1
+
+    suits_lanes: ClassVar[bool] = False  # Much of a step is indexing, which lanes slow down.
 
     def prepare(self, dimension: int, max_evals: int) -> Self:
         if not isinstance(self.n_swarms, int | np.integer) or self.n_swarms < 1:
