@@ -150,8 +150,8 @@ class Policy(Storable):
     n_particles: int | None = static(None)
 
     uses_gradient: ClassVar[bool] = False
-    # Whether a CPU runs its searches faster side by side than one at a time.
-    suits_lanes: ClassVar[bool] = True
+    # Up to this many bytes of points a step, a CPU runs searches faster side by side than in turn.
+    lane_bytes: ClassVar[int] = 2**11
 
     def init(self, search: Search) -> Any:
         """The memory of a new search."""

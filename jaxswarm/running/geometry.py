@@ -14,11 +14,11 @@ from jaxswarm.running.engine import Geometry, Shared, family_of
 from jaxswarm.running.packing import Packing
 from jaxswarm.running.programs import program_for
 
-_CPU_SLOTS, _CPU_TILE_BYTES = 512, 2**24
+_CPU_SLOTS, _SLOTS_IN_TURN, _CPU_TILE_BYTES = 512, 64, 2**24
 # As many lanes as keep one array of a group's points in the first cache.
 _FEWEST_LANES, _MOST_LANES, _GROUP_BYTES = 16, 32, 2**15
 # Lanes take twice as long to compile, and gain nothing once a search's own arrays are large.
-_FEWEST_SEARCHES_FOR_LANES, _MOST_POINT_BYTES, _MOST_STEP_BYTES = 128, 2**13, 2**17
+_FEWEST_SEARCHES_FOR_LANES, _MOST_STEP_BYTES = 128, 2**17
 _ASSUMED_MEMORY = 2**30  # Of a device that does not report its own.
 # The pool going in and coming out, a fresh one, and a group's state before and after a step.
 _STATE_COPIES = 6
@@ -41,12 +41,12 @@ def plan_geometry(shared: Shared, row_bytes: int, total: int, device: Any) -> Ge
         slots = _power_of_two(min(_CPU_TILE_BYTES / slot_bytes, _CPU_SLOTS))
         point_bytes = n_points * setup.box.dimension * setup.box.dtype.itemsize
         light = (
-            point_bytes <= _MOST_POINT_BYTES
+            point_bytes <= setup.policy.lane_bytes
             and max(packing.n_bytes, step_bytes) <= _MOST_STEP_BYTES
         )
         many = min(total, slots) >= _FEWEST_SEARCHES_FOR_LANES
-        if not (light and many and setup.policy.suits_lanes) or shared.objective.plain.is_foreign:
-            return Geometry(slots, 1, True, packing)
+        if not (light and many) or shared.objective.plain.is_foreign:
+            return Geometry(min(slots, _SLOTS_IN_TURN), 1, True, packing)
         lanes = min(max(_power_of_two(_GROUP_BYTES / point_bytes), _FEWEST_LANES), _MOST_LANES)
         return Geometry(slots, lanes, True, packing)
     memory = (device.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)

@@ -7,6 +7,7 @@ signature gets a `jit` of its own, so that dropping an entry frees its program.
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -23,6 +24,9 @@ _CPU_SETTINGS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
 }
+
+
+_compiled = weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]()
 
 
 @functools.lru_cache(maxsize=CACHED_PROGRAMS)
@@ -61,6 +65,17 @@ def program_for(
     signature: Any = structure, shapes
     tuned = alone and default_device().platform == "cpu"
     return _jitted(function, tuple(options.items()), tuned, donated, signature)
+
+
+def compiled_for(program: Any, place: Hashable, *inputs: Any) -> Any:
+    """A program from `program_for`, compiled now, under the settings of this thread.
+
+    Other threads, which lack those settings, can then call it. `place` names the inputs' device.
+    """
+    kept = _compiled.setdefault(program, {})
+    if place not in kept:
+        kept[place] = program.lower(*inputs).compile()
+    return kept[place]
 
 
 def run_compiled(function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:

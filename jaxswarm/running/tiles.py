@@ -23,7 +23,7 @@ from jaxswarm.problem.workers import core_count
 from jaxswarm.running import engine, geometry
 from jaxswarm.running.engine import Outcome, Shared, Ticket
 from jaxswarm.running.packing import Blocks
-from jaxswarm.running.programs import program_for
+from jaxswarm.running.programs import compiled_for, program_for
 from jaxswarm.running.state import Run
 from jaxswarm.running.steppers import Pace
 
@@ -85,8 +85,7 @@ class Tiles:
             if device not in programs:
                 inputs = jax.device_put(shared, device), tickets, pool, fresh, count, count
                 program = program_for(engine.work, *inputs, alone=True, donated=2, **settings)
-                # Compiled here, once, under the caller's settings, which other threads lack.
-                programs[device] = program.lower(*inputs).compile(), inputs[0]
+                programs[device] = compiled_for(program, device, *inputs), inputs[0]
             self.stations.append(_Station(*programs[device], pool, device, Pace(work)))
             self.idle.put(self.stations[-1])
 

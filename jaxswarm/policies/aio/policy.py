@@ -72,7 +72,7 @@ class AIO(Policy):
     reward_rate: Any = 0.1
     penalty_rate: Any = 0.1
 
-    suits_lanes: ClassVar[bool] = False  # Much of a step is indexing, which lanes slow down.
+    lane_bytes: ClassVar[int] = 0  # Much of a step is indexing, which lanes slow down.
 
     def prepare(self, dimension: int, max_evals: int) -> Self:
         if not isinstance(self.n_swarms, int | np.integer) or self.n_swarms < 1:

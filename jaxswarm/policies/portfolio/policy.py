@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from flax import struct
@@ -37,6 +37,8 @@ class Portfolio(Controller):
 
     `load_policy("portfolio")` is trained, and is the default policy. `Controller` has the settings.
     """
+
+    lane_bytes: ClassVar[int] = 2**13  # Many of its steps are of one point.
 
     def prepare(self, dimension: int, max_evals: int) -> Self:
         policy = super().prepare(dimension, max_evals)
