@@ -117,6 +117,7 @@ def shapes(options):
     for shape in (
         Shape(1, 32, 10, 200),
         Shape(1024, 16, 2, 200),
+        Shape(4096, 16, 2, 500),
         Shape(),
         Shape(100_000, 16, 2, 10),
         Shape(128, 32, 100, 200),

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxswarm.experiments import drawing
 from jaxswarm.files.policies import resolve_policy
 from jaxswarm.problem.bounds import read_bounds
 from jaxswarm.running import asktell
+from jaxswarm.running.job import make_job
+from jaxswarm.running.options import Options
 from jaxswarm.running.result import Result
 
 if TYPE_CHECKING:
@@ -124,14 +125,13 @@ def _scene(
     if max_evals > MAX_DRAWN_EVALS:
         raise ValueError(f"max_evals of a drawn search is at most {MAX_DRAWN_EVALS:,}")
 
-    def value(x: Any) -> Any:
-        return fun(layout.unflatten(x), *args)
-
-    compiled = jax.jit(jax.vmap(value))
+    job = make_job(
+        fun, bounds, Options(args=args, jit=jit, dtype=options.get("dtype"), policy="pso")
+    )
 
     def evaluate(points: np.ndarray) -> np.ndarray:
-        values = compiled(points) if jit else [value(point) for point in points.copy()]
-        return np.asarray(values, dtype=float).reshape(len(points))
+        with job.running():
+            return np.asarray(job.evaluate(points.T.astype(job.setup.box.dtype)).value, float)
 
     steps, state = [], asktell.init(bounds, max_evals=max_evals, **options)
     while not state.done:

@@ -77,3 +77,9 @@ def test_bad_input_is_named():
         plot.choices(batch([3, 2, 1]), "pso")
     with pytest.raises(ValueError, match="two variables"):
         plot.swarm(objectives.sphere, [(0, 1)] * 3)
+
+
+def test_a_drawn_search_is_in_float64_too(ax):
+    box = [(1e9, 1e9 + 2)] * 2
+    plot.swarm(lambda x: abs(x - 1e9 - 1).sum(), box, policy="pso", max_evals=400, ax=ax)
+    assert float(ax.get_title().split()[-1]) < 0.01

@@ -145,6 +145,14 @@ def test_a_search_checkpoint(path, copy):
     assert result.fun == objective(result.x) == min(saved["run"]["tally/best/value"], *fun.values)
 
 
+@pytest.mark.parametrize("path", [FOLDER / "format1" / "search-pso.safetensors"])
+def test_format_1_may_hold_values_that_a_python_objective_rounded_to_float32(path, copy):
+    options = SEARCH | {"checkpoint": copy, "resume": True}
+    with pytest.raises(ValueError, match="different fun"):
+        jaxswarm.minimize(lambda x: objective(x - 0.5), BOX, **options)
+    assert jaxswarm.minimize(lambda x: objective(np.float32(x)), BOX, **options).success
+
+
 @fixtures_of("turn", is_first)
 def test_a_turn_goes_on_as_it_did(path, copy):
     options, x64, _ = portfolio.SEARCHES[path.stem.removeprefix("turn-")]

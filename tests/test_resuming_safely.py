@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -109,6 +110,35 @@ def test_noise_is_not_taken_for_an_edit(search):
         assert search(lambda x: bowl(x) + rng.normal(), jit=False).fun == first.fun
     with pytest.raises(ValueError, match="different fun"):
         search(lambda x: bowl(x) + 1e4 + rng.normal(), jit=False)
+
+
+def test_a_resume_checks_its_points_on_the_executor(search):
+    def remote(x):
+        assert threading.current_thread() is not threading.main_thread()
+        return bowl(x)
+
+    with ThreadPoolExecutor(2) as executor:
+        first = search(remote, jit=False, workers=executor)
+        assert_same(search(remote, jit=False, workers=executor), first)
+
+
+def test_a_slow_host_callback_is_interrupted_after_a_step(search):
+    def slow(x):
+        calls.append(x)
+        if len(calls) == 1:
+            threading.Thread(target=_thread.interrupt_main).start()
+        return bowl(x)
+
+    def fun(x):
+        return jax.pure_callback(slow, x[0], x, vmap_method="expand_dims")
+
+    calls, handler = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            search(fun, max_evals=10_000, checkpoint=None, resume=False)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert len(calls) == 1
 
 
 def test_a_resume_keeps_the_precision_of_its_checkpoint(search):

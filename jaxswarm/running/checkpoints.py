@@ -40,7 +40,9 @@ class Opened:
         """Evaluates the saved best point again, and the first point of all."""
         first = self.file.saved.get("witness")
         witnesses = [best, *([Witness(*first)] if first else [])]
-        if change := identity.changed_value(self.job, witnesses):
+        # Format 1 has no witness, and its Python objectives ran without JAX's x64.
+        rough = "witness" not in self.file.saved
+        if change := identity.changed_value(self.job, witnesses, rough):
             raise self.file.refuse(change)
 
     def restored_run(self, leaves: dict[str, np.ndarray], count: int | None = None) -> Run:

@@ -27,6 +27,7 @@ from jaxswarm.running.state import Run, Setup, Tally
 
 UNLIMITED = 2**31 - 1
 _COHORTS = 256
+_IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _STEPS_BETWEEN_WAITS = 8  # An accelerator waits for the host at each test of a loop's condition.
 
 Outcome = tuple[Result, Tally | None]
@@ -51,6 +52,9 @@ class Shared(NamedTuple):
 
     def setup_with(self, policy: Any) -> Setup:
         return self.setup if policy is None else self.setup.replace(policy=policy)
+
+    def setup_of(self, ticket: Ticket) -> Setup:
+        return self.setup_with(self.policy_at(ticket.policy))
 
     def policy_at(self, index: Array) -> Any:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], self.policies)
@@ -102,7 +106,7 @@ def work(
     """
 
     def begin(ticket: Ticket) -> Blocks:
-        setup = shared.setup_with(shared.policy_at(ticket.policy))
+        setup = shared.setup_of(ticket)
         return geometry.packing.pack(loop.start(setup, ticket.row, ticket.run, ticket.earlier))
 
     def fill(group: Array, pool: Blocks) -> Blocks:
@@ -119,7 +123,7 @@ def work(
 
     def outcome(ticket: Ticket, blocks: Blocks) -> Outcome:
         run = geometry.packing.unpack(blocks)
-        result = loop.conclude(shared.setup_with(shared.policy_at(ticket.policy)), run)
+        result = loop.conclude(shared.setup_of(ticket), run)
         return result, run.tally if keep_tally else None
 
     pool = lax.fori_loop(jnp.int32(0), jnp.where(fresh, -(-count // geometry.lanes), 0), fill, pool)
@@ -158,13 +162,9 @@ def _in_turn(
         pool, effort = state
         row = functools.partial(lax.dynamic_index_in_dim, index=slot, keepdims=False)
         ticket, blocks = jax.tree.map(row, (tickets, pool))
-        setup, old = (
-            shared.setup_with(shared.policy_at(ticket.policy)),
-            geometry.packing.unpack(blocks),
-        )
-        run = loop.advance(
-            setup, old, functools.partial(shared.objective.evaluate, ticket.data), effort
-        )
+        old = geometry.packing.unpack(blocks)
+        evaluate = functools.partial(shared.objective.evaluate, ticket.data)
+        run = loop.advance(shared.setup_of(ticket), old, evaluate, effort)
         put = functools.partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
         pool = jax.tree.map(put, pool, geometry.packing.pack(run))
         return pool, _less(effort, run.tally.steps - old.tally.steps)
@@ -184,10 +184,8 @@ def _in_rounds(
 
         def place(run: Run) -> Array:
             staging = loop.staging(shared.setup, run, split=True)
-            place = (
-                _COHORTS * staging.stage_of(run.recalled)
-                + staging.cohort_of(run.recalled) % _COHORTS
-            )
+            stage, cohort = staging.stage_of(run.recalled), staging.cohort_of(run.recalled)
+            place = _COHORTS * stage + cohort % _COHORTS
             return jnp.where(run.tally.status == 0, jnp.int32(place), _COHORTS * len(stages))
 
         found = jax.vmap(place, -1)(geometry.runs_in(pool))
@@ -244,30 +242,23 @@ class _Group:
         old = self.packing.unpack(jax.tree.map(self._gathered, pool))
         new, effort = self._through_stage(old, own, effort, jnp.where(crowded, own.sum() // 4, 0))
         blocks = self.packing.pack(new)
-        return pool | {
-            name: pool[name]
-            .at[self.slots]
-            .set(
-                blocks[name].T,
-                unique_indices=True,
-                mode="promise_in_bounds",
-                wrap_negative_indices=False,
-            )
-            for name in sorted(self.packing.changed(old, new))
-        }, effort
+        for name in sorted(self.packing.changed(old, new)):
+            rows = pool[name].at[self.slots]
+            pool = pool | {name: rows.set(blocks[name].T, unique_indices=True, **_IN_RANGE)}
+        return pool, effort
 
     def _gathered(self, rows: Array) -> Array:
-        chosen = rows.at[self.slots].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return jnp.moveaxis(chosen, 0, -1)
+        return jnp.moveaxis(rows.at[self.slots].get(**_IN_RANGE), 0, -1)
+
+    def _stage(self, setup: Setup, run: Run) -> Stage:
+        return loop.staging(setup, run, split=True).stages[self.index]
 
     def _map(self, function: Callable[..., Any], runs: Run, active: Array | None = None) -> Any:
         """`function(setup, run, stage, data)` in each lane."""
 
         def one(run: Run, policy: Any, data: Any) -> Any:
             setup = self.shared.setup_with(policy)
-            return function(
-                setup, run, loop.staging(setup, run, split=True).stages[self.index], data
-            )
+            return function(setup, run, self._stage(setup, run), data)
 
         return self.lanes._replace(active=active).map(one, runs, self.policy, self.data)
 
@@ -280,9 +271,8 @@ class _Group:
         return loop.settle(setup, run, stage)
 
     def _step(self, setup: Setup, run: Run, stage: Stage, data: Any) -> Run:
-        return loop.step(
-            setup, run, functools.partial(self.shared.objective.evaluate, data), stage
-        )[0]
+        evaluate = functools.partial(self.shared.objective.evaluate, data)
+        return loop.step(setup, run, evaluate, stage)[0]
 
     def _standing(self, setup: Setup, run: Run, stage: Stage, data: Any) -> tuple[Array, ...]:
         """Whether it is still in this stage, whether it is unsettled, and its phase."""
@@ -291,9 +281,7 @@ class _Group:
         return here & (run.tally.status == 0), loop.is_unsettled(run, stage), jnp.int32(phase)
 
     def _through_stage(self, runs: Run, own: Array, effort: Array, few: Array) -> tuple[Run, Array]:
-        stage = loop.staging(
-            self.shared.setup, jax.tree.map(lambda a: a[..., 0], runs), True
-        ).stages[self.index]
+        stage = self._stage(self.shared.setup, jax.tree.map(lambda leaf: leaf[..., 0], runs))
         if stage.ask is None:
             return self._changed(self._settle, runs, own), effort
 

@@ -74,19 +74,23 @@ def first_witness(job: Job) -> Witness:
     return Witness(point[:, 0], job.evaluate(point).value[0])
 
 
-def changed_value(job: Job, witnesses: list[Witness]) -> str | None:
-    """Words for the first witness whose value neither rounding nor noise can account for."""
+def changed_value(job: Job, witnesses: list[Witness], rough: bool = False) -> str | None:
+    """Words for the first witness whose value neither rounding nor noise can account for.
+
+    If `rough`, the values may have been computed in float32.
+    """
     witnesses = [each for each in witnesses if np.isfinite(each.value)]
-    width = job.setup.box.dtype.itemsize
-    typical = max((abs(float(each.value)) for each in witnesses), default=0)
-    if len(witnesses) == 1 and job.objective is not None:
-        typical = np.nanmax([typical, abs(first_witness(job).value)])
+    width = 4 if rough else job.setup.box.dtype.itemsize
     for x, value, row in witnesses:
-        rounding = _ROUNDING[width] * abs(value) + _ROUNDING_NEAR_ZERO[width] * typical
         fresh: list[float] = []
+        rounding = _ROUNDING[width] * abs(value)
         while not _accounts_for(value, fresh, rounding):
             if len(fresh) == _MOST_REPEATS:
                 return f"fun or args: a point whose value was {value} now has {fresh[0]}"
+            if len(fresh) == 1:
+                others = witnesses if len(witnesses) > 1 else [first_witness(job)]
+                sizes = [abs(each.value) for each in others if np.isfinite(each.value)]
+                rounding += _ROUNDING_NEAR_ZERO[width] * max(sizes, default=0)
             fresh.append(float(job.evaluate(x[:, None], int(row)).value[0]))
     return None
 

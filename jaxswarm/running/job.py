@@ -31,6 +31,7 @@ from jaxswarm.problem.traced import (
     trace_equalities,
     trace_objective,
 )
+from jaxswarm.problem.workers import open_workers
 from jaxswarm.running.options import Options
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.setup import make_setup
@@ -78,8 +79,11 @@ class Job:
     def evaluate(self, points: np.ndarray, row: int = 0) -> Evaluation:
         """The functions at some columns, outside any search."""
         if self.objective is None:
-            objective = PythonObjective(self.functions, vectorized=self.options.vectorized)
-            return objective.evaluate(points.T, self.arguments.of_row(row), {})
+            # A simulator may run only on an executor's machines. A pool is not worth starting.
+            executor = self.options.workers if hasattr(self.options.workers, "submit") else None
+            with open_workers(executor, points.dtype == precision.FLOAT64) as submit:
+                objective = PythonObjective(self.functions, submit, self.options.vectorized)
+                return objective.evaluate(points.T, self.arguments.of_row(row), {})
         data = {index: rows[row] for index, rows in self.arguments.rows.items()}
         plain = self.objective.replace(differentiated=None, differentiated_constants=None)
         return jax.device_get(run_compiled(_evaluate, plain, data, points))

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxswarm.core.evaluation import Evaluation
+from jaxswarm.problem.jaxprs import uses
 from jaxswarm.problem.python import Journal, PythonObjective
 from jaxswarm.problem.traced import TracedObjective
 from jaxswarm.running import loop
@@ -30,8 +31,10 @@ _MOST_GROWTH, _MOST_STEPS = 16, 2**30
 class Pace:
     """How many steps one compiled call should take."""
 
-    def __init__(self, work_of_step: int) -> None:
-        self.steps = max(_FIRST_CALL_WORK // work_of_step, 1)
+    def __init__(self, objective: TracedObjective, n_points: int, lanes: int = 1) -> None:
+        self.steps = max(_FIRST_CALL_WORK // (lanes * objective.work(n_points)), 1)
+        if objective.plain.is_foreign or uses(objective.plain.jaxpr, {"while"}):
+            self.steps = 1  # Nothing in the program says how long these take.
 
     def took(self, steps: int, seconds: float) -> None:
         affordable = steps * _SECONDS_PER_CALL / (seconds + 1e-6)
@@ -53,7 +56,7 @@ class CompiledStepper:
     under_way = None
 
     def __init__(self, setup: Setup, objective: TracedObjective, run: Run | None) -> None:
-        self.pace = Pace(objective.work(setup.policy.n_points))
+        self.pace = Pace(objective, setup.policy.n_points)
         self.setup, self.objective = setup, objective = jax.device_put((setup, objective))
         self.run = first_run(setup) if run is None else run_compiled(loop.reopen, setup, run)
         self.program = program_for(advance, setup, self.run, objective, np.int32(0), alone=True)
@@ -69,9 +72,7 @@ class CompiledStepper:
 
     def advance(self, single_step: bool) -> None:
         steps, began = np.int32(1 if single_step else self.pace.steps), time.monotonic()
-        compiles = self.latest is None
         outputs = self.program(self.setup, self.run, self.objective, steps)
-        began = time.monotonic() if compiles and not outputs[1].fun.is_ready() else began
         self.run, self.latest = jax.block_until_ready(outputs)
         self.pace.took(int(steps), time.monotonic() - began)
 

@@ -76,7 +76,6 @@ class Tiles:
         self.stations: list[_Station] = []
         self.idle = queue.SimpleQueue[_Station]()
         self.n_threads = max(core_count() if self.geometry.on_cpu else 1, len(devices))
-        work = shared.objective.work(shared.setup.policy.n_points) * self.geometry.lanes
         tickets, count = self._tickets(np.zeros(1, int)), np.int32(0)
         settings = {"geometry": self.geometry, "keep_tally": keep_tally}
         fresh, programs = np.True_, {}
@@ -86,7 +85,8 @@ class Tiles:
                 inputs = jax.device_put(shared, device), tickets, pool, fresh, count, count
                 program = program_for(engine.work, *inputs, alone=True, donated=2, **settings)
                 programs[device] = compiled_for(program, device, *inputs), inputs[0]
-            self.stations.append(_Station(*programs[device], pool, device, Pace(work)))
+            pace = Pace(shared.objective, shared.setup.policy.n_points, self.geometry.lanes)
+            self.stations.append(_Station(*programs[device], pool, device, pace))
             self.idle.put(self.stations[-1])
 
     def run(self, first: int, end: int, watched: bool) -> Generator[Outcome | None, None, None]:
@@ -98,10 +98,7 @@ class Tiles:
         threads, queued = futures.ThreadPoolExecutor(len(self.stations)), collections.deque[Any]()
         try:
             while True:
-                while (
-                    len(queued) < _TILES_AHEAD * self.n_threads
-                    and (start := next(starts, end)) < end
-                ):
+                for start in itertools.islice(starts, _TILES_AHEAD * self.n_threads - len(queued)):
                     places = np.arange(start, min(start + size, end))
                     queued.append((start, threads.submit(self._finish, places)))
                 if not queued:
@@ -150,10 +147,8 @@ class Tiles:
                 station.places, inputs = None, (station.shared, tickets, station.pool, fresh)
                 begun = station.program(*inputs, count, np.int32(0))[0]
                 refilled = self._refilled(begun, places, *self.resumed)
-                station.pool, fresh = (
-                    jax.device_put(refilled, station.device, may_alias=False),
-                    np.False_,
-                )
+                station.pool = jax.device_put(refilled, station.device, may_alias=False)
+            fresh = np.False_
         while not self.stopped.is_set():
             with station.lock:
                 effort, began = np.int32(station.pace.steps), time.monotonic()
