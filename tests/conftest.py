@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -14,6 +15,14 @@ hypothesis.settings.register_profile(
     "quick", max_examples=50, deadline=None, derandomize=True, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Each pass over the heap would otherwise walk the traces of all the tests before."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

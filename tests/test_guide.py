@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jaxswarm.running import geometry
+
 GUIDE = (Path(__file__).parents[1] / "docs" / "guide.md").read_text()
 IMPORTS, *EXAMPLES = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 
@@ -63,6 +65,8 @@ CHECKS = [
     ("example", "check"), list(zip(EXAMPLES, CHECKS, strict=True)), ids=[c.__name__ for c in CHECKS]
 )
 def test_example(example, check, tmp_path, monkeypatch):
+    # Lanes are slow to compile, and the demo's test takes them.
+    monkeypatch.setattr(geometry, "_FEWEST_SEARCHES_FOR_LANES", 1000)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     exec(compile(IMPORTS + example, "guide.md", "exec"), names)

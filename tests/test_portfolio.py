@@ -126,6 +126,7 @@ def test_bad_settings_are_named(settings, named):
         jaxswarm.minimize(jnp.sum, BOX, policy=Portfolio(**settings))
 
 
-def test_specialising_saves_evaluations_on_unseen_problems():
+def test_specialising_saves_evaluations_on_unseen_problems(monkeypatch):
+    monkeypatch.setattr("jaxswarm.running.geometry._FEWEST_SEARCHES_FOR_LANES", 1000)
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "specialise.py"))
     assert example["main"](["--quick"]).low > 0

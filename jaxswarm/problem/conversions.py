@@ -21,20 +21,32 @@ import numpy as np
 from jaxswarm.problem.jaxprs import numbers_in
 
 _forgotten = weakref.WeakValueDictionary[int, Any]()
-_other_references: list[int | None] = [None]
+_accounted_for = [-1]
 
 
 @contextlib.contextmanager
-def x64_switched(on: bool) -> Iterator[None]:
+def x64_switched(on: bool, before: bool = True, after: bool = True) -> Iterator[None]:
+    """Forgets all conversions `before` and `after`, which can take a search of the whole heap.
+
+    Work that runs none of the user's Python needs neither.
+    """
     if jax.config.jax_enable_x64 == on:  # type: ignore[attr-defined]
         yield
         return
-    _forget_all()
+    if before:
+        forget_all()
+    unexplained = _references() - _accounted_for[0]
     try:
         with jax.enable_x64(on):
             yield
+    except (TypeError, ValueError):  # A trace that failed halfway.
+        after = True
+        raise
     finally:
-        _forget_all()
+        if after:
+            forget_all()
+        else:
+            _accounted_for[0] = _references() - unexplained
 
 
 def forget(array: np.ndarray) -> None:
@@ -51,10 +63,13 @@ def _converted_type() -> type:
     return type(next(numbers_in(jax.make_jaxpr(lambda: jax.lax.neg(np.zeros(2, np.float32)))())))
 
 
-def _forget_all() -> None:
-    # Each copy refers to its class, so a count shows whether the search of the heap is needed.
-    kind = _converted_type()
-    if sys.getrefcount(kind) - len(_forgotten) != _other_references[0]:
-        for each in gc.get_referrers(kind):
+def forget_all() -> None:
+    if _references() != _accounted_for[0]:
+        for each in gc.get_referrers(_converted_type()):
             forget(each)
-        _other_references[0] = sys.getrefcount(kind) - len(_forgotten)
+        _accounted_for[0] = _references()
+
+
+def _references() -> int:
+    """Each copy refers to its class, so this changes when there is one that is not forgotten."""
+    return sys.getrefcount(_converted_type()) - len(_forgotten)

@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxswarm.core.evaluation import Evaluation
 from jaxswarm.problem.arguments import Arguments
+from jaxswarm.problem.conversions import forget_all
 from jaxswarm.problem.functions import Functions
 from jaxswarm.problem.jaxprs import equations, uses
 from jaxswarm.problem.precision import FLOAT64_REMEDY
@@ -91,9 +92,10 @@ def _differs(compiled: np.ndarray, direct: np.ndarray) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _quietly() -> Any:
+def _directly() -> Any:
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         yield
+    forget_all()
 
 
 def _direct(functions: Functions, args: Any, points: np.ndarray) -> Evaluation | None:
@@ -103,7 +105,7 @@ def _direct(functions: Functions, args: Any, points: np.ndarray) -> Evaluation |
         return functions.fun(jax.tree.map(jnp.asarray, x), *args)
 
     for each in (functions, dataclasses.replace(functions, fun=on_jax_arrays)):
-        with _quietly(), contextlib.suppress(Exception):
+        with _directly(), contextlib.suppress(Exception):
             return PythonObjective(each).evaluate(points, args, {})
     return None
 
@@ -123,5 +125,5 @@ def _check_indices(functions: Functions, args: Any, point: np.ndarray) -> None:
                         f"pass: {error}. Are the bounds or args too short?"
                     ) from error
 
-    with _quietly():
+    with _directly():
         jax.eval_shape(call_all)  # NumPy checks its indices, and JAX computes nothing.

@@ -81,10 +81,10 @@ def device_for(dtype: np.dtype) -> Any:
 
 
 @contextlib.contextmanager
-def computing_in(dtype: np.dtype, device: Any = None) -> Iterator[None]:
+def computing_in(dtype: np.dtype, device: Any = None, **forgetting: bool) -> Iterator[None]:
     """JAX's settings for a search of this precision. They hold for this thread alone."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(x64_switched(dtype == FLOAT64))
+        stack.enter_context(x64_switched(dtype == FLOAT64, **forgetting))
         device = device or device_for(dtype)
         if device != default_device():
             stack.enter_context(jax.default_device(device))

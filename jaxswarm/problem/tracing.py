@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxswarm.problem.detach import detach
 from jaxswarm.problem.fingerprint import array_digest
 from jaxswarm.problem.jaxprs import equations, numbers_in
 from jaxswarm.problem.layout import is_key, is_traced
@@ -70,8 +71,8 @@ def trace_repeatably(function: Callable[..., Any], *inputs: Any) -> tuple[Progra
     # An earlier call's trace will do as the second.
     earlier = _traces_like(program, *map(array_digest, constants)) if small else []
     for _ in range(_RETRACES_AFTER_A_DRAW if drew else 0 if earlier else 1):
-        again = trace()[0]
-        first, second = _contents(program.jaxpr, constants), _contents(again.jaxpr, again.consts)
+        again = detach(trace()[0])
+        first, second = _contents(program.jaxpr, constants), _contents(*again)
         if len(first) != len(second) or not all(map(_same, first, second)):
             raise ValueError(
                 "fun, or another function of this call, gave different numbers when JAX traced it "

@@ -139,7 +139,7 @@ def _call(function: Callable[..., Any], *inputs: Any) -> Any:
     box = (first.setup if isinstance(first, State) else first).box
     in_numpy = isinstance(box.least, np.ndarray) and box.dtype == np.float64
     if in_numpy and not is_traced(inputs) and not is_staging():
-        with precision.computing_in(FLOAT64, precision.host_device()):
+        with precision.computing_in(FLOAT64, precision.host_device(), before=False, after=False):
             return precision.to_numpy(run_compiled(function, *inputs))
     return run_compiled(function, *inputs)
 

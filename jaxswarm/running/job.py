@@ -62,7 +62,10 @@ class Job:
         """JAX's settings for this job, and the cure for an error that a callback raises."""
         try:
             device = None if self.options.jit else precision.host_device()
-            with precision.computing_in(self.setup.box.dtype, device):
+            in_python = not self.options.jit or self.options.callback is not None
+            with precision.computing_in(
+                self.setup.box.dtype, device, before=False, after=in_python
+            ):
                 yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "throw=False" in str(error) or "equinox" in str(error).lower():
@@ -119,7 +122,8 @@ def make_job(
     errors: list[Exception] = []
     for dtype in dtypes if options.jit else dtypes[:1]:
         try:
-            with precision.computing_in(dtype):
+            # `detach` forgets the conversions in a trace.
+            with precision.computing_in(dtype, after=not options.jit):
                 job = _job_in(dtype, fun, bounds, options, in_axes)
             as_jax = transformed or (options.jit and dtype == precision.FLOAT32)
             return dataclasses.replace(job, as_jax=as_jax)

@@ -57,7 +57,7 @@ def load_state(path: PathLike, bounds: Any = None) -> State:
         layout = Layout(structure, tuple(leaf.shape for leaf in leaves))
     shows = frozenset(saved["setup"].pop("shows"))
     setup = Setup(**saved["setup"], box=box, layout=layout, shows=shows)
-    with precision.computing_in(box.dtype, precision.host_device()):
+    with precision.computing_in(box.dtype, precision.host_device(), before=False, after=False):
         new = run_compiled(first_state, setup, None)
         run, pending, asked = restore_leaves(
             (new.run, new.pending, new.asked),
