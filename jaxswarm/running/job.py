@@ -68,6 +68,8 @@ class Job:
             ):
                 yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "\nKeyboardInterrupt" in str(error):  # Ctrl-C landed in a host callback.
+                raise KeyboardInterrupt from None
             if "throw=False" in str(error) or "equinox" in str(error).lower():
                 raise ValueError(
                     "a solver inside fun raised an error at one of the points tried. Pass "
