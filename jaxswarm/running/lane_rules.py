@@ -41,6 +41,8 @@ _FOLDS = {
     "reduce_or": lax.bitwise_or,
 }
 _MOST_UNROLLED, _PARTS = 16, 8  # A longer sum is first folded into an eighth of its length.
+# An older XLA fuses through barriers, which makes a folded sum of cosines eight times as slow.
+_FOLDS_SUMS = jax.__version_info__ >= (0, 12)
 REUSES = 4  # From this many uses on, a value is worth storing.
 
 
@@ -73,7 +75,8 @@ def _axis_blind(lanes: Lanes, equation: Any, inputs: list[Value]) -> list[Any]:
 def _fold(lanes: Lanes, equation: Any, inputs: list[Value]) -> list[Any]:
     """Short reductions as chains of slices, which XLA vectorises along the lanes."""
     array, axes = inputs[0].array, sorted(equation.params["axes"], reverse=True)
-    if not lanes.on_cpu or array.size == 0:
+    left_to_xla = equation.primitive.name == "reduce_sum" and not _FOLDS_SUMS
+    if not lanes.on_cpu or array.size == 0 or left_to_xla:
         return bind(equation, array)
     combine = _FOLDS[equation.primitive.name]
     for axis in axes:
