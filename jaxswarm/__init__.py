@@ -7,9 +7,13 @@ from jaxswarm import objectives
 from jaxswarm.core.learned import LearnedPolicy
 from jaxswarm.core.policy import Decision, Feedback, Policy, Proposal, Search, static
 from jaxswarm.files.policies import load_policy, save_policy
+from jaxswarm.fitting.curves import curve_fit
+from jaxswarm.fitting.fit import Fit
+from jaxswarm.fitting.squares import least_squares
 from jaxswarm.moves.move import Move, Report
 from jaxswarm.policies import AIO, PSO, Portfolio, SmartSwarm, TopologySwitch
 from jaxswarm.problem.bounds import Bounds
+from jaxswarm.problem.variables import Float
 from jaxswarm.running.asktell import ask, init, result, tell
 from jaxswarm.running.batch import minimize_batch
 from jaxswarm.running.result import Result, Status
@@ -32,6 +36,8 @@ __all__ = [
     "Bounds",
     "Decision",
     "Feedback",
+    "Fit",
+    "Float",
     "LearnedPolicy",
     "Move",
     "Policy",
@@ -46,7 +52,9 @@ __all__ = [
     "Task",
     "TopologySwitch",
     "ask",
+    "curve_fit",
     "init",
+    "least_squares",
     "load_policy",
     "load_state",
     "minimize",

@@ -119,7 +119,7 @@ def _scene(
     options: dict[str, Any],
 ) -> tuple["Axes", Callable[[int], None], int]:
     """Axes with contours, a function that shows one step of the search there, and their number."""
-    layout, lower, upper = read_bounds(bounds)
+    layout, lower, upper, *_ = read_bounds(bounds)
     if layout.dimension != 2 or np.any(lower == upper):
         raise ValueError("a swarm is drawn for exactly two variables, both free to move")
     if max_evals > MAX_DRAWN_EVALS:

@@ -32,7 +32,7 @@ PLANE = [(-5, 5)] * 2
     ],
 )
 def test_flat_bounds_read_alike(bounds):
-    layout, lower, upper = read_bounds(bounds)
+    layout, lower, upper, *_ = read_bounds(bounds)
     assert (layout.shapes, lower.tolist(), upper.tolist()) == (((2,),), [0, 0], [2, 3])
 
 

@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from jaxswarm.core.score import Score
-from jaxswarm.problem.bounds import make_box, read_bounds, round_inward
+from jaxswarm.problem.bounds import read_bounds
+from jaxswarm.problem.boxes import make_box
+from jaxswarm.problem.precision import round_inward
 
 N = 6
 FLOAT32 = np.dtype(np.float32)
@@ -27,7 +29,7 @@ def seen(box, points):
 
 
 def box_of(low, high, integral=False, periodic=False):
-    return make_box(*read_bounds([(low, high)]), integral, periodic, FLOAT32)
+    return make_box(read_bounds([(low, high)]), integral, periodic, FLOAT32)
 
 
 @given(values, st.none() | violations)

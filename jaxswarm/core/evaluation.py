@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
 from jaxswarm.core.score import Score, select
+
+
+class Sizes(NamedTuple):
+    """How many of each a problem has; 0 too while that is not known."""
+
+    residuals: int = 0
+    inequalities: int = 0
+    equalities: int = 0
 
 
 class Slopes(struct.PyTreeNode):
@@ -29,6 +37,11 @@ class Evaluation(struct.PyTreeNode):
     equalities: Any = None  # (equalities, points); feasible within their tolerance of 0.
     features: Any = None  # (features, dimension, points)
     slopes: Slopes | None = None
+
+    @property
+    def sizes(self) -> Sizes:
+        parts = self.residuals, self.inequalities, self.equalities
+        return Sizes(*(0 if part is None else part.shape[0] for part in parts))
 
     def violation(self, tolerance: Any, xp: Any = jnp) -> Any:
         """sum max(g, 0) + sum max(|h| - tolerance, 0), or None. NaN stays NaN."""

@@ -16,7 +16,8 @@ from jax import Array
 
 from jaxswarm.core.archive import Archive
 from jaxswarm.core.box import Box
-from jaxswarm.core.evaluation import Evaluation
+from jaxswarm.core.evaluation import Evaluation, Sizes
+from jaxswarm.core.minima import Minima
 from jaxswarm.core.score import Score
 from jaxswarm.core.stages import Stage, Staging
 from jaxswarm.core.stream import Stream
@@ -24,7 +25,8 @@ from jaxswarm.core.stream import Stream
 MAX_PARTICLES = 30_000
 # What a problem may show. The first three are slopes, which are traced only if a policy uses them.
 SLOPES = frozenset({"gradient", "residual slopes", "constraint slopes"})
-SHOWABLE = SLOPES | {"residuals", "constraints", "equalities", "integers"}
+SHOWABLE = SLOPES | {"residuals", "constraints", "equalities", "integers", "few variables"}
+FEW_VARIABLES = 200  # Up to here a method may solve a dense system at each step.
 
 
 def static(default: Any) -> Any:
@@ -47,6 +49,10 @@ class Search(struct.PyTreeNode):
     shows: frozenset[str] = static(frozenset())  # Some of SHOWABLE.
     n_points: int = static(1)  # The most columns that a proposal may have.
     n_starts: int = static(0)  # The points of `x0`, which take the first columns proposed.
+    sizes: Sizes = static(Sizes())
+    minima: Minima | None = None  # For a Portfolio's moves.
+    n_minima: int = static(0)  # How many the user wants.
+    wants_agreement: bool = static(False)
 
     @property
     def has_gradient(self) -> bool:
@@ -56,6 +62,11 @@ class Search(struct.PyTreeNode):
     def progress(self) -> Array:
         """The share of the budget that is spent."""
         return self.nfev.astype(self.box.dtype) / self.max_evals.astype(self.box.dtype)
+
+    @property
+    def bar(self) -> Array:
+        """The value that an attempt must beat to matter: the best, or the last minimum wanted."""
+        return self.best.value if self.minima is None or self.n_minima <= 1 else self.minima.bar
 
     def sample(self, name: str, count: int) -> Array:
         """`count` points, uniform in the box."""
@@ -150,6 +161,7 @@ class Policy(Storable):
     n_particles: int | None = static(None)
 
     uses_gradient: ClassVar[bool] = False
+    keeps_minima: ClassVar[bool] = False
     # Up to this many bytes of points a step, a CPU runs searches faster side by side than in turn.
     lane_bytes: ClassVar[int] = 2**11
 
@@ -220,6 +232,10 @@ class Policy(Storable):
     def iterations(self, memory: Any, steps: Array) -> Array:
         """What `Result.nit` reports, for methods whose iteration takes several steps."""
         return steps
+
+    def minima(self, memory: Any) -> Minima | None:
+        """The distinct minima found, if it `keeps_minima`."""
+        return None
 
     def refuses(self, memory: Any) -> Array | bool:
         """True ends the search: the method is undefined for the values that it was told."""

@@ -12,7 +12,8 @@ import numpy as np
 from jaxswarm.core.evaluation import Evaluation
 from jaxswarm.experiments.cells import Runs
 from jaxswarm.objectives import Problem
-from jaxswarm.problem.bounds import make_box, read_bounds
+from jaxswarm.problem.bounds import read_bounds
+from jaxswarm.problem.boxes import make_box
 from jaxswarm.problem.constraints import (
     TOLERANCE_SAMPLES,
     equality_tolerances,
@@ -36,7 +37,7 @@ class _CountedObjective:
     def __init__(
         self, problem: Problem, max_evals: int, target: float | None, tolerance: float | None
     ) -> None:
-        layout, lower, upper = read_bounds(problem.bounds)
+        layout, lower, upper, *_ = limits = read_bounds(problem.bounds)
         constraints = read_constraints(problem.constraints, layout.dimension)
         functions = Functions(problem.fun, constraints, None, 0, layout)
 
@@ -47,7 +48,7 @@ class _CountedObjective:
         self._python, self._args = PythonObjective(functions), problem.args
         self._tolerance = None
         if equalities := functions.with_equalities:
-            box = make_box(layout, lower, upper, problem.integrality, None, np.dtype(float))
+            box = make_box(limits, problem.integrality, None, np.dtype(float))
             points = np.asarray(box.spread_points(TOLERANCE_SAMPLES)).T
             samples = self._python.constraint_values(equalities, points, (), {})
             self._tolerance = equality_tolerances(equalities, samples, tolerance, np)

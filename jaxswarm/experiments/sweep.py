@@ -23,7 +23,8 @@ from jaxswarm.files.digest import digest, library_code
 from jaxswarm.files.policies import resolve_policy
 from jaxswarm.objectives import Problem
 from jaxswarm.problem import precision
-from jaxswarm.problem.bounds import make_box, read_bounds
+from jaxswarm.problem.bounds import read_bounds
+from jaxswarm.problem.boxes import make_box
 from jaxswarm.running.options import Options
 
 Optimizer = Policy | Peer | str | os.PathLike[str]
@@ -128,7 +129,8 @@ def _check_options(options: dict[str, Any], problems: list[Problem], checkpoint:
 def _check(optimizers: Iterable[Any], problem: Problem, max_evals: int, dtype: Any) -> None:
     """Finds bad bounds and settings now, not hours into the sweep."""
     dtype = precision.candidates(dtype, follows_jax=False)[0]
-    make_box(*read_bounds(problem.bounds), problem.integrality, problem.periodic, dtype)
+    limits = read_bounds(problem.bounds)
+    make_box(limits, problem.integrality, problem.periodic, dtype, problem.x0 is not None)
     for optimizer in optimizers:
         if isinstance(optimizer, Policy):
             optimizer.prepare(problem.dimension, max_evals)

@@ -57,8 +57,8 @@ class Task:
     def job(self, policy: LearnedPolicy, seed: int) -> Job:
         sized = policy.replace(n_particles=self.n_particles or policy.n_particles)
         options: dict[str, Any] = ({} if self.float64 else {"dtype": np.float32}) | self.options
-        read = Options(policy=sized, args=self.args, seed=seed, **options)
-        return make_job(self.fun, self.bounds, read, self.in_axes)
+        read = Options(policy=sized, args=self.args, in_axes=self.in_axes, seed=seed, **options)
+        return make_job(self.fun, self.bounds, read)
 
 
 Family = Callable[[np.random.Generator], Iterable[Task]]

@@ -189,7 +189,7 @@ def _rows_of(task: Task, count: int) -> Family:
 
 def _identity_of(task: Task, job: Job) -> dict[str, Any]:
     rows = read_arguments(task.args, task.in_axes, None).rows
-    arrays = [*read_bounds(task.bounds)[1:], *rows.values()]
+    arrays = [*read_bounds(task.bounds)[1:3], *rows.values()]
     with job.running():
         return {
             "problem": [list(map(array_digest, arrays)), task.options.get("max_evals")],

@@ -3,6 +3,7 @@
 from jaxswarm.moves.cloud import CloudMove
 from jaxswarm.moves.descent import DescentMove
 from jaxswarm.moves.differential import DifferentialMove
+from jaxswarm.moves.marquardt import MarquardtMove
 from jaxswarm.moves.move import Move
 from jaxswarm.moves.particles import ParticleMove
 from jaxswarm.moves.probes import ProbeMove
@@ -23,5 +24,6 @@ MOVES: dict[str, Move] = {
         ProbeMove("probes"),
         DescentMove("descent"),
         DescentMove("multistart", anywhere=True),
+        MarquardtMove("least squares"),
     )
 }

@@ -16,6 +16,7 @@ from jaxswarm.core.policy import Feedback, Proposal, Search
 from jaxswarm.core.score import Score, select, take
 from jaxswarm.moves import common, walls
 from jaxswarm.moves.cloud_rates import MOST_DENSE, Rates, expected_length, weights_and_rates
+from jaxswarm.moves.decades import Stretch
 from jaxswarm.moves.linalg import product
 from jaxswarm.moves.move import Move, Report
 
@@ -27,7 +28,7 @@ _SIZE_CLASSES = (1, 3, 8)  # Swarms to a generation that have an update of their
 
 
 class Cloud(struct.PyTreeNode):
-    """One attempt. Its points are `fold(mean + width * sigma * matrix @ z)`."""
+    """One attempt. Its points are `fold(mean + width * sigma * matrix @ z)`, stretched."""
 
     mean: Array
     sigma: Array
@@ -45,6 +46,7 @@ class Cloud(struct.PyTreeNode):
     restarts: Array
     previous: tuple[Array, Array]
     finished: Array
+    stretch: Stretch
 
     @classmethod
     def waiting(cls, search: Search) -> Cloud:
@@ -69,12 +71,14 @@ class Cloud(struct.PyTreeNode):
             restarts=zero,
             previous=(nought + jnp.inf, zero),
             finished=jnp.bool_(True),
+            stretch=Stretch.none(box),
         )
 
-    def restarted(self, search: Search, centre: Array, sigma: Array) -> Cloud:
+    def restarted(self, search: Search, centre: Array, sigma: Array, stretch: Stretch) -> Cloud:
         return Cloud.waiting(search).replace(
             mean=walls.unfold(search.box, centre),
             sigma=sigma,
+            stretch=stretch,
             draws=self.draws,
             restarts=self.restarts + 1,
             previous=(self.best.value, self.age),
@@ -132,7 +136,9 @@ class CloudMove(Move):
         z = lax.optimization_barrier(z)
         step = lax.optimization_barrier(box.width * (cloud.sigma * _times(cloud.matrix, z)))
         points = cloud.mean + _mirrored(step, search)
-        return Proposal(walls.fold(box, points), tags=_mirrored(z, search))
+        return Proposal(
+            cloud.stretch.outward(box, walls.fold(box, points)), tags=_mirrored(z, search)
+        )
 
     def tell(self, clouds: Clouds, feedback: Feedback, search: Search) -> Clouds:
         cloud = clouds.current
@@ -181,15 +187,18 @@ def _restart(old: Cloud, local: Array, search: Search, flock: Any) -> Cloud:
     """Small about the best point; or wide, first about the flock's elite and then anywhere."""
     elite = ~local & (old.restarts == 0)
     centre = common.when(elite, lambda _: flock.elite_centre(search), search.sample("centre", 1))
+    stretch = Stretch.drawn(search, blind=False)
+    best_x = stretch.inward(search.box, search.best_x)
+    centre = jnp.where(elite & (stretch.rate > 0), best_x, centre)
     sigma = jnp.where(local, common.log_uniform(search, "radius", *_LOCAL_SIGMAS), _WIDE_SIGMA)
     if search.box.integral is None:
-        return old.restarted(search, jnp.where(local, search.best_x, centre), sigma)
-    near, held = _next_integers(search)
-    cloud = old.restarted(search, jnp.where(local, near, centre), sigma)
+        return old.restarted(search, jnp.where(local, best_x, centre), sigma, stretch)
+    near, held = _next_integers(search, best_x)
+    cloud = old.restarted(search, jnp.where(local, near, centre), sigma, stretch)
     return cloud.replace(matrix=jnp.where(local & held, 0, cloud.matrix))
 
 
-def _next_integers(search: Search) -> tuple[Array, Array]:
+def _next_integers(search: Search, best_x: Array) -> tuple[Array, Array]:
     """The best point with an integer changed by one, and which variables to hold there.
 
     Such a change is seldom a gain until the continuous variables have followed it.
@@ -199,7 +208,7 @@ def _next_integers(search: Search) -> tuple[Array, Array]:
     draws = jnp.where(integral, search.stream.uniform("neighbour", integral.shape) - 0.5, 0)
     held = integral & ~integral.all() & (search.stream.uniform("hold", ()) < _HOLD_ODDS)
     change = jnp.where(held & (abs(draws) == abs(draws).max()), jnp.sign(draws), 0)
-    return box.snap(box.confine(search.best_x + change)), held
+    return box.snap(box.confine(best_x + change)), held
 
 
 def _tables(search: Search) -> tuple[np.ndarray, np.ndarray]:

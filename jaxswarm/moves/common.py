@@ -32,7 +32,7 @@ def rounding(value: Array) -> Array:
 
 def is_spent(gain: Array, value: Array, search: Search) -> Array:
     """Whether an attempt at `value` that gains this little has converged, or cannot catch up."""
-    return (gain <= rounding(value)) | (HOPELESS_LEAD * gain < value - search.best.value)
+    return (gain <= rounding(value)) | (HOPELESS_LEAD * gain < value - search.bar)
 
 
 def log_uniform(search: Search, name: str, low: float, high: float) -> Array:

@@ -11,9 +11,11 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
+from jaxswarm.core.minima import Arrival
 from jaxswarm.core.policy import Feedback, Proposal, Search, static
 from jaxswarm.core.score import Score, select, take
-from jaxswarm.moves import common, curvature, differences
+from jaxswarm.moves import common, curvature, differences, starts
+from jaxswarm.moves.decades import Stretch
 from jaxswarm.moves.move import Move, Report
 
 # How slopes are found, in the order that they are tried: also the differences for each variable.
@@ -54,6 +56,8 @@ class Descent(struct.PyTreeNode):
     previous: tuple[Array, Array]
     finished: Array
     descended_to: Array  # The last best value that a descent found or started from.
+    stretch: Stretch  # Of the box, in which all the above lies.
+    started_at: Array  # The first value of an independent attempt; -inf until that is in.
 
 
 class DescentMove(Move):
@@ -97,6 +101,8 @@ class DescentMove(Move):
             previous=(unscored.value, zero),
             finished=jnp.bool_(True),
             descended_to=unscored.value,
+            stretch=Stretch.none(box),
+            started_at=unscored.value,
         )
 
     def enter(self, old: Descent, search: Search, others: Mapping[str, Any]) -> Descent:
@@ -105,7 +111,9 @@ class DescentMove(Move):
         overtaken = jnp.logical_not(self.anywhere) & (search.best.value != old.descended_to)
         hop = search.stream.normal("hop", search.best_x.shape, box.dtype)
         hop *= jnp.where(overtaken, 0, common.log_uniform(search, "hop size", *_HOPS))
-        start = jnp.where(self.anywhere, search.sample("start", 1), search.best_x + box.width * hop)
+        stretch = Stretch.drawn(search, blind=self.anywhere)
+        near = stretch.inward(box, search.best_x) + box.width * hop
+        start = jnp.where(self.anywhere, search.sample("start", 1), near)
         # Its first step is a line of no length, which evaluates the start.
         fresh = self.init(search).replace(
             x=box.confine(start),
@@ -114,6 +122,8 @@ class DescentMove(Move):
             previous=(old.score.value, old.age),
             finished=jnp.bool_(False),
             descended_to=jnp.where(overtaken, search.best.value, old.descended_to),
+            stretch=stretch,
+            started_at=jnp.where(self.anywhere, -1, 1) * jnp.full_like(old.started_at, jnp.inf),
         )
         return select(old.finished | overtaken, fresh, old)
 
@@ -123,18 +133,22 @@ class DescentMove(Move):
         lengths = line.length * jnp.asarray(np.resize(_LENGTHS, count), box.dtype)
         along = box.width * (line.direction[:, None] * lengths)
         if exact is True:
-            return Proposal(descent.x + along, wants_gradient=True)
+            return Proposal(descent.stretch.outward(box, descent.x + along), wants_gradient=True)
         tried = jnp.where(exact | (descent.age == 0), 1, 2 if box.dimension < 4 else len(_LENGTHS))
         taken, needed = differences.plan(box.dimension, descent.sensed, descent.method, count)
         on_line = descent.sensed < 0
+        steps = jnp.where(on_line, along, differences.displacements(box, descent.x, taken))
         return Proposal(
-            descent.x + jnp.where(on_line, along, differences.displacements(box, descent.x, taken)),
+            descent.stretch.outward(box, descent.x + steps),
             live=jnp.where(on_line, common.columns(count) < tried, needed),
             wants_gradient=exact,
         )
 
     def tell(self, descent: Descent, feedback: Feedback, search: Search) -> Descent:
-        exact = self._is_exact(descent, search)
+        exact, feedback = (
+            self._is_exact(descent, search),
+            descent.stretch.heard(search.box, feedback),
+        )
         tell_line = functools.partial(_tell_line, exact=exact)
         if exact is True:
             descent, slope, ready = tell_line(descent, feedback, search)
@@ -145,6 +159,9 @@ class DescentMove(Move):
         descent = descent.replace(
             age=descent.age + feedback.live.sum(dtype=jnp.int32),
             descended_to=jnp.where(led, search.best.value, descent.descended_to),
+            started_at=jnp.where(
+                descent.started_at > -jnp.inf, descent.started_at, descent.score.value
+            ),
         )
         if exact is True:  # Nearly always ready, so that a branch would only cost.
             return select(ready, _aim(descent, slope, search), descent)
@@ -152,6 +169,10 @@ class DescentMove(Move):
 
     def finished(self, descent: Descent) -> Array:
         return descent.finished
+
+    def arrival(self, descent: Descent, search: Search) -> Arrival:
+        x = descent.stretch.outward(search.box, descent.x)
+        return Arrival(x, descent.score, descent.gain > 0, descent.started_at)
 
     def report(self, descent: Descent, search: Search) -> Report:
         step = abs(descent.line.direction).max() * descent.line.length
@@ -268,7 +289,12 @@ def _aim(descent: Descent, slope: Array, search: Search) -> Descent:
     direction = jnp.where(informed, newton, steepest)
     length = jnp.where(curved | ~s.any(), 1, _GROWTH * line.length)
     length = jnp.minimum(length, 1 / abs(direction).max())
+    here = descent.stretch.outward(box, descent.x), descent.score
+    known, end, score = starts.known_end(search, descent.stretch, *here, unit * free, direction)
     return descent.replace(
+        x=jnp.where(known, descent.stretch.inward(box, end), descent.x),
+        score=score,
+        finished=descent.finished | known,
         slope=slope,
         unit=unit,
         line=line.replace(direction=direction, length=length),

@@ -17,7 +17,11 @@ def offsets(box: Box, x: Array) -> Array:
     """Two offsets h ~ sqrt(eps) |x| for each coordinate, shape (dimension, 2), within the box."""
     eps = float(np.finfo(box.dtype).eps)
     size = eps**0.5 * jnp.clip(abs(x), _LEAST_SIZE * box.width, _MOST_SIZE * box.width)
-    size = jnp.maximum(size, 4 * eps * abs(x))
+    return offsets_of(box, x, jnp.maximum(size, 4 * eps * abs(x)))
+
+
+def offsets_of(box: Box, x: Array, size: Array) -> Array:
+    """One offset each way, or two the same way beside a wall, as x + h rounds them."""
     first = jnp.where(x + size > box.upper, -size, size)
     second = jnp.where(box.outside(x - first), 2 * first, -first)
     return (x + jnp.concatenate([first, second], 1)) - x
@@ -39,5 +43,9 @@ def displacements(box: Box, x: Array, taken: Array) -> Array:
 def slope(box: Box, x: Array, rises: Array, central: Array) -> Array:
     """From the rises at each offset, shape (2, dimension): rise / h, or that of their parabola."""
     first, second = box.relative(offsets(box, x)).T
-    forward, backward = rises[0] / first, rises[1] / second
-    return jnp.where(central, (forward * second - backward * first) / (second - first), forward)
+    return jnp.where(central, parabola_slope(rises, first, second), rises[0] / first)
+
+
+def parabola_slope(rises: Array, first: Array, second: Array) -> Array:
+    """The slope at 0 of the parabola through 0 and these two rises at these two offsets."""
+    return (rises[0] / first * second - rises[1] / second * first) / (second - first)

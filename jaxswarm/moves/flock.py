@@ -16,6 +16,7 @@ from jax import Array
 from jaxswarm.core.policy import Feedback, Proposal, Search
 from jaxswarm.core.score import Score, Tree, select
 from jaxswarm.moves import automata, common
+from jaxswarm.moves.decades import Stretch
 from jaxswarm.moves.move import Move, Report
 
 SWARMS = 4
@@ -38,10 +39,11 @@ class Flock(struct.PyTreeNode):
 
     @classmethod
     def scattered(cls, search: Search) -> Flock:
-        """Uniform points, which the first `SWARMS` steps evaluate."""
+        """Uniform points, some by decades, which the first `SWARMS` steps evaluate."""
         size, zero = SWARMS * search.n_points, jnp.int32(0)
         odds = automata.uniform(len(CROSSOVER_RATES))
         points, unscored = search.sample("flock", size), search.best.worst((size,))
+        points = Stretch.drawn(search, blind=True, count=size).outward(search.box, points)
         return cls(points, unscored, jnp.zeros(size, bool), odds, zero, zero, jnp.bool_(False))
 
     def moving(self, tree: Tree) -> Tree:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
+from jaxswarm.core.minima import Arrival
 from jaxswarm.core.policy import Feedback, Proposal, Search, Storable, static
 
 
@@ -36,6 +37,7 @@ class Move(Storable):
         name: How a Portfolio's `schedule`, `choices` and weights refer to it.
         needs: What a problem must show, of `Search.shows`. Otherwise the move is left out.
         uses: The slopes that it takes if the problem has them, and does without if not.
+        replaces: The names of moves that it makes needless, wherever its own needs are met.
         by_default: Whether a shipped move is among the default ones.
     """
 
@@ -43,6 +45,7 @@ class Move(Storable):
 
     needs: ClassVar[frozenset[str]] = frozenset()
     uses: ClassVar[frozenset[str]] = frozenset()
+    replaces: ClassVar[frozenset[str]] = frozenset()
     by_default: ClassVar[bool] = True
 
     def init(self, search: Search) -> Any:
@@ -71,6 +74,10 @@ class Move(Storable):
     def finished(self, memory: Any) -> Array | bool:
         """Whether its attempt is over, so that `enter` should begin another."""
         return False
+
+    def arrival(self, memory: Any, search: Search) -> Arrival | None:
+        """Where the attempt that has `finished` ended, if it seeks local minima."""
+        return None
 
     def archive_size(self, search: Search) -> int:
         """How many of the latest points it needs in `search.archive`."""

@@ -59,7 +59,7 @@ class Problem:
     @functools.cached_property
     def dimension(self) -> int:
         """The number of variables."""
-        return read_bounds(self.bounds)[0].dimension
+        return read_bounds(self.bounds).layout.dimension
 
     @property
     def keywords(self) -> dict[str, Any]:

@@ -1,25 +1,22 @@
-"""Reads the forms of `bounds` and checks that the working precision can hold them."""
+"""Reads the forms of `bounds`."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxswarm.core.box import Box
-from jaxswarm.problem.layout import Layout, as_numbers, is_number_list, is_traced, join
-from jaxswarm.problem.precision import FLOAT64_REMEDY
+from jaxswarm.problem.layout import Layout, as_numbers, is_number_list, is_traced, join, rows_first
+from jaxswarm.problem.precision import round_inward
 from jaxswarm.problem.tables import is_table
+from jaxswarm.problem.variables import Float
 
 MAX_DIMENSION = 10_000_000
-_FEWEST_FLOATS = 256
-# A step may overshoot by several widths before it is confined.
-_HEADROOM = 8
 _LIMIT_LABELS = r"(?i)(min|lo|lb).*|0?\.\d+|[\d.]+%", r"(?i)(max|hi|up|ub).*|[01]?\.\d+|[\d.]+%"
 
 
@@ -36,23 +33,53 @@ class Bounds:
     upper: Any
 
 
-def read_bounds(bounds: Any) -> tuple[Layout, Any, Any]:
-    """The layout of a point, and its flat lower and upper limits: float64 unless traced."""
-    layout, lower, upper = _flat_limits(bounds)
-    if not is_traced(bounds):
-        return layout, lower, upper
-    # Python numbers beside the traced ones must still be rounded inward.
-    _, *written = _flat_limits(
-        jax.tree.map(lambda leaf: np.full(leaf.shape, np.nan) if is_traced(leaf) else leaf, bounds)
-    )
-    least, most = round_inward(written[0], written[1], jax.dtypes.canonicalize_dtype(float))
-    return layout, jnp.where(np.isnan(least), lower, least), jnp.where(np.isnan(most), upper, most)
+class Limits(NamedTuple):
+    """Flat limits, float64 unless traced, with a first axis of rows if each has its own."""
+
+    layout: Layout
+    lower: Any
+    upper: Any
+    logarithmic: np.ndarray | None = None
+    is_open: bool = False  # Whether a limit that is not traced is infinite.
 
 
-def _flat_limits(bounds: Any) -> tuple[Layout, Any, Any]:
+def read_bounds(bounds: Any, axes: Any = None) -> Limits:
+    """The limits in any of the forms of `bounds`. `axes` is `bounds_axes`."""
+    pairs, logarithmic = bounds, None
+    if any(isinstance(leaf, Float) for leaf in jax.tree.leaves(bounds)):
+        pairs = _with_pairs(bounds, lambda variable: (variable.low, variable.high))
+        marked = _untraced(_with_pairs(bounds, _marked_if_logarithmic), 0)
+        marks = np.isnan(np.atleast_2d(_flat_limits(marked, axes)[1])[0])
+        logarithmic = marks if marks.any() else None
+    layout, lower, upper = _flat_limits(pairs, axes)
+    written = lower, upper
+    if is_traced(pairs):
+        # Python numbers beside the traced ones must still be rounded inward.
+        written = _flat_limits(_untraced(pairs, np.nan), axes)[1:]
+        least, most = round_inward(*written, jax.dtypes.canonicalize_dtype(float))
+        lower, upper = (
+            jnp.where(np.isnan(least), lower, least),
+            jnp.where(np.isnan(most), upper, most),
+        )
+    return Limits(layout, lower, upper, logarithmic, any(np.isinf(side).any() for side in written))
+
+
+def _with_pairs(bounds: Any, pair_of: Callable[[Float], Any]) -> Any:
+    return jax.tree.map(lambda leaf: pair_of(leaf) if isinstance(leaf, Float) else leaf, bounds)
+
+
+def _marked_if_logarithmic(variable: Float) -> tuple[Any, Any]:
+    return np.full(np.shape(variable.low), np.nan if variable.log else 0)[()], variable.high
+
+
+def _untraced(bounds: Any, filler: float) -> Any:
+    return jax.tree.map(lambda a: np.full(a.shape, filler) if is_traced(a) else a, bounds)
+
+
+def _flat_limits(bounds: Any, axes: Any) -> tuple[Layout, Any, Any]:
     lower, upper = (
         jax.tree.map(lambda leaf: as_numbers(leaf, "bounds"), side, is_leaf=is_number_list)
-        for side in _sides(bounds)
+        for side in _sides(bounds, by_row=axes is not None)
     )
     lower, upper = _spread(lower, upper), _spread(upper, lower)
     structure: Any = jax.tree.structure(lower)
@@ -61,15 +88,18 @@ def _flat_limits(bounds: Any) -> tuple[Layout, Any, Any]:
     xp = jnp if is_traced((lower, upper)) else np
     try:
         leaves = zip(jax.tree.leaves(lower), jax.tree.leaves(upper), strict=True)
-        pairs = [xp.broadcast_arrays(low, high) for low, high in leaves]
+        sides = list(zip(*(xp.broadcast_arrays(low, high) for low, high in leaves), strict=True))
     except ValueError as error:
         raise ValueError(f"bounds: lower and upper must have the same shapes: {error}") from None
-    layout = Layout(structure, tuple(low.shape for low, _ in pairs))
+    sides, rank = sides or [(), ()], int(axes is not None)
+    if axes is not None:
+        sides = [rows_first(structure.unflatten(side), axes, "bounds") for side in sides]
+    layout = Layout(structure, tuple(low.shape[rank:] for low in sides[0]))
     if not 1 <= layout.dimension <= MAX_DIMENSION:
         raise ValueError(
             f"bounds must give from 1 to {MAX_DIMENSION:,} variables, not {layout.dimension:,}"
         )
-    lower, upper = (join([pair[side].ravel() for pair in pairs]) for side in (0, 1))
+    lower, upper = (join([a.reshape(*a.shape[:rank], -1) for a in side]) for side in sides)
     return layout, lower, upper
 
 
@@ -77,14 +107,19 @@ def _spread(side: Any, other: Any) -> Any:
     return jax.tree.map(lambda _: side, other) if getattr(side, "shape", None) == () else side
 
 
-def _sides(bounds: Any) -> tuple[Any, Any]:
+def _sides(bounds: Any, by_row: bool = False) -> tuple[Any, Any]:
     if isinstance(bounds, Bounds):
-        return bounds.lower, bounds.upper
+        return _opened(bounds.lower, bounds.upper)
     if hasattr(bounds, "lb") and hasattr(bounds, "ub"):
         return bounds.lb, bounds.ub
     if isinstance(bounds, Mapping):
         named = {name: _named_sides(name, pair) for name, pair in bounds.items()}
         return {k: v[0] for k, v in named.items()}, {k: v[1] for k, v in named.items()}
+    if by_row and _has_columns(bounds):
+        limits = [as_numbers(limit, "bounds") for pair in bounds for limit in _opened(*pair)]
+        table = jnp.stack if is_traced(limits) else np.stack
+        limits = table(rows_first(limits, 0, "bounds"), -1)
+        return limits[:, ::2], limits[:, 1::2]
     if (
         isinstance(bounds, tuple)
         and len(bounds) == 2
@@ -94,15 +129,41 @@ def _sides(bounds: Any) -> tuple[Any, Any]:
             "bounds is a tuple of two lists or arrays, which may mean (lower, upper): write "
             "jaxswarm.Bounds(lower, upper), or a list of (low, high) pairs"
         )
-    pairs = as_numbers(bounds, "bounds")
+    pairs = as_numbers(_with_infinities(bounds), "bounds")
     if is_table(bounds) and pairs.ndim == 2 and _limits_are_rows(bounds):
         pairs = pairs.T
-    if pairs.ndim != 2 or pairs.shape[1] != 2:
+    if by_row and pairs.shape[2:] != (2,):
+        raise ValueError(
+            "with bounds_axes, bounds must have shape (rows, variables, 2), or be pairs whose "
+            f"limits are arrays with an entry for each row; got shape {pairs.shape}"
+        )
+    if not by_row and pairs.shape[1:] != (2,):
         raise ValueError(
             "bounds must be a (low, high) pair for each variable, or jaxswarm.Bounds(lower, "
             f"upper); got shape {pairs.shape}"
         )
-    return pairs[:, 0], pairs[:, 1]
+    return pairs[..., 0], pairs[..., 1]
+
+
+def _opened(low: Any, high: Any) -> tuple[Any, Any]:
+    return -np.inf if low is None else low, np.inf if high is None else high
+
+
+def _with_infinities(pairs: Any) -> Any:
+    if not isinstance(pairs, list | tuple):
+        return pairs
+    if len(pairs) == 2 and any(limit is None for limit in pairs):
+        return _opened(*pairs)
+    return [_with_infinities(pair) for pair in pairs]
+
+
+def _has_columns(bounds: Any) -> bool:
+    """Whether it is a `(low, high)` tuple for each variable, with arrays among the limits."""
+    return (
+        isinstance(bounds, list | tuple)
+        and all(isinstance(pair, tuple) and len(pair) == 2 for pair in bounds)
+        and any(getattr(limit, "ndim", 0) for pair in bounds for limit in pair)
+    )
 
 
 def _limits_are_rows(frame: Any) -> bool:
@@ -124,80 +185,4 @@ def _named_sides(name: Any, pair: Any) -> tuple[Any, Any]:
         return _sides(pair)
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         raise ValueError(f"bounds[{name!r}] must be a (low, high) pair, not {pair!r}")
-    return pair[0], pair[1]
-
-
-def make_box(
-    layout: Layout, lower: Any, upper: Any, integrality: Any, periodic: Any, dtype: np.dtype
-) -> Box:
-    """A checked box. Traced limits cannot raise; the loop gives their search a status."""
-    integral = layout.flatten_mask(integrality, "integrality")
-    wrapped = layout.flatten_mask(periodic, "periodic")
-    xp = jnp if is_traced((lower, upper)) else np
-    least, most = lower, upper
-    if integral is not None:
-        least = xp.where(integral, xp.ceil(lower), lower)
-        most = xp.where(integral, xp.floor(upper), upper)
-    if xp is np:
-        with np.errstate(all="ignore"):
-            for faulty, complaint in _faults(lower, upper, least, most, integral, dtype):
-                for index in np.flatnonzero(faulty)[:1]:
-                    pair = f"({lower[index]}, {upper[index]})".replace("nan", "None or NaN")
-                    raise ValueError(f"bounds {pair} of {layout.describe(index)} {complaint}")
-        least, most = round_inward(least, most, dtype)
-    box = Box(least.astype(dtype), most.astype(dtype), integral, wrapped)  # type: ignore[arg-type]
-    return jax.tree.map(lambda vector: vector[:, None], box)
-
-
-def _faults(
-    lower: Any, upper: Any, least: Any, most: Any, integral: Any, dtype: np.dtype
-) -> list[tuple[Any, str]]:
-    whole = np.zeros(len(lower), bool) if integral is None else integral
-    overflows, inexact, coarse = precision_faults(least, most, whole, dtype)
-    coarse |= precision_faults(*round_inward(least, most, dtype), whole, dtype)[2]
-    underflows = (least == most) & (least != 0) & (abs(least) < np.finfo(dtype).tiny)
-    remedy = "rescale or shift the variable"
-    if dtype == np.float32:
-        remedy += f", or {FLOAT64_REMEDY}"
-    digits = np.finfo(dtype).nmant + 1
-    return [
-        (~np.isfinite(lower) | ~np.isfinite(upper), "must be finite; a global search needs a box"),
-        (lower > upper, "are reversed; write (low, high)"),
-        (least > most, "hold no whole number; widen them or change integrality"),
-        (overflows, f"overflow {dtype}; {remedy}"),
-        (underflows, f"underflow {dtype}; {remedy}"),
-        (inexact, f"pass 2^{digits}, where {dtype} skips integers; {remedy}"),
-        (coarse, f"are too close for {dtype} to resolve; {remedy}"),
-    ]
-
-
-def precision_faults(least: Any, most: Any, whole: Any, dtype: Any) -> tuple[Any, Any, Any]:
-    """Which variables overflow `dtype`, skip integers in it, or span too few of its numbers."""
-    info = np.finfo(dtype)
-    xp = jnp if is_traced((least, most, whole)) else np
-    size, width = xp.maximum(abs(least), abs(most)), most - least
-    spacing = xp.maximum(size * float(info.eps), float(info.tiny / info.eps))
-    return (
-        ~(size <= float(info.max) / (2 * _HEADROOM)),
-        whole & (size > 2.0 ** (info.nmant + 1)),
-        ~whole & (width > 0) & (width < _FEWEST_FLOATS * spacing),
-    )
-
-
-def round_inward(lower: np.ndarray, upper: np.ndarray, dtype: Any) -> tuple[Any, Any]:
-    """The widest limits in `dtype` that lie within the given ones. Equal limits round as one."""
-    fixed = lower == upper
-    with np.errstate(over="ignore", under="ignore"):
-        return (
-            np.where(fixed, lower, round_up(lower, dtype)).astype(dtype),
-            np.where(fixed, upper, 0 - round_up(-upper, dtype)).astype(dtype),
-        )
-
-
-def round_up(values: np.ndarray, dtype: Any) -> np.ndarray:
-    """The least numbers of `dtype` at or above the values, but for subnormals: XLA drops those."""
-    tiny = np.finfo(dtype).tiny
-    with np.errstate(over="ignore", under="ignore"):
-        rounded = values.astype(dtype)
-        rounded = np.where(rounded < values, np.nextafter(rounded, np.inf), rounded)
-    return np.where(abs(rounded) < tiny, tiny * (rounded > 0), rounded).astype(dtype)
+    return _opened(*pair)

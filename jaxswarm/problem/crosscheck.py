@@ -36,11 +36,11 @@ def crosscheck(
     functions: Functions,
     arguments: Arguments,
     objective: TracedObjective,
-    points: np.ndarray,
-    evaluate: Callable[[int], Evaluation],
+    points_of: Callable[[int], np.ndarray],
+    evaluate: Callable[[np.ndarray, int], Evaluation],
 ) -> None:
-    """Raises ValueError if they differ at `points`, where `evaluate` runs a row's program."""
-    jaxpr, cause = objective.plain.jaxpr, None
+    """Raises ValueError if they differ at a row's points, where `evaluate` runs its program."""
+    jaxpr, cause, points = objective.plain.jaxpr, None, points_of(0)
     if uses(jaxpr, _INDEXING):
         _check_indices(functions, arguments.of_row(0), points[:, 0])
     if any(map(_has_own_arithmetic, arguments.leaves)):
@@ -52,8 +52,9 @@ def crosscheck(
         cause = "JAX's integers overflow, and have no negative powers. Pass them as floats"
         cause += f", or {FLOAT64_REMEDY}" * (points.dtype == np.float32)
     for row in _telling_rows(arguments) if cause else ():
+        points = points_of(row)
         direct = _direct(functions, arguments.of_row(row), points.T.astype(float))
-        pairs = zip(jax.tree.leaves(evaluate(row)), jax.tree.leaves(direct), strict=False)
+        pairs = zip(jax.tree.leaves(evaluate(points, row)), jax.tree.leaves(direct), strict=False)
         for compiled, expected in pairs:
             wrong = _differs(np.asarray(compiled), expected)
             if wrong.sum(-1).max(initial=0) > POINTS / 2:

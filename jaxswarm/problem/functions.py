@@ -5,13 +5,16 @@ from __future__ import annotations
 import dataclasses
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxswarm.problem.constraints import Constraint, real_values
 from jaxswarm.problem.layout import Layout, is_traced
+
+if TYPE_CHECKING:
+    from jaxswarm.problem.losses import Loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Functions:
     features: Callable[..., Any] | None
     n_features: int
     layout: Layout
+    loss: Loss | None = None  # If `fun` returns residuals.
 
     @property
     def with_equalities(self) -> list[Constraint]:

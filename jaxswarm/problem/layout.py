@@ -51,6 +51,47 @@ def join(pieces: list[Any]) -> Any:
     return (jnp if is_traced(pieces) else np).concatenate(pieces, axis=-1)
 
 
+def named_entries(tree: Any, leading: int = 0, name: str = "") -> dict[str, Any]:
+    """Each scalar of a point by a name such as "x[0]" or "peak.width", with dicts in their order."""
+    entries: dict[str, Any] = {}
+    if isinstance(tree, Mapping):
+        for key, part in tree.items():
+            entries |= named_entries(part, leading, f"{name}.{key}" if name else str(key))
+        return entries
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        for index in np.ndindex(np.shape(leaf)[leading:]):
+            label = f"{name or 'x'}{jax.tree_util.keystr(path)}{list(index) or ''}"
+            entries[label] = np.asarray(leaf)[..., *index][()]
+    return entries
+
+
+def rows_first(tree: Any, axes: Any, name: str) -> list[Any]:
+    """The arrays of a tree, each with a first axis of rows. Numbers are the same in every row.
+
+    `axes` is an axis, or a prefix of the tree with an axis or None for each part, as in `jax.vmap`.
+    """
+    xp, leaves = jnp if is_traced(tree) else np, jax.tree.leaves(tree)
+    try:
+        each = jax.tree.broadcast(axes, tree, lambda axis: axis is None)
+        places = jax.tree.leaves(each, lambda axis: axis is None)
+        mapped = {
+            index: xp.moveaxis(leaf, axis, 0)
+            for index, (leaf, axis) in enumerate(zip(leaves, places, strict=True))
+            if axis is not None and leaf.ndim
+        }
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name}_axes={axes!r} does not fit {name}: {error}") from None
+    sizes = sorted({len(leaf) for leaf in mapped.values()})
+    if len(sizes) != 1 or sizes == [0]:
+        raise ValueError(
+            f"the parts of {name} that {name}_axes maps need one size above 0, not {sizes}"
+        )
+    return [
+        mapped[index] if index in mapped else xp.broadcast_to(leaf, (*sizes, *leaf.shape))
+        for index, leaf in enumerate(leaves)
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """A pytree's structure and the shapes of its leaves."""
@@ -74,17 +115,22 @@ class Layout:
             start = stop
         return self.structure.unflatten(leaves)
 
-    def flatten_points(self, points: Any, name: str) -> Any:
-        """One point, or several along a leading axis, as an array (points, dimension)."""
-        pieces = []
-        for leaf, shape in zip(self._leaves(points, name), self.shapes, strict=True):
-            if shape not in (leaf.shape, leaf.shape[1:]) or leaf.size == 0:
+    def flatten_points(self, points: Any, name: str, axes: Any = None) -> Any:
+        """One point, or several along a leading axis, as an array (points, dimension).
+
+        With `axes`, each row has its own, and the array has a first axis of rows.
+        """
+        pieces, leaves, rank = [], self._leaves(points, name), int(axes is not None)
+        if axes is not None:
+            leaves = rows_first(self.structure.unflatten(leaves), axes, name)
+        for leaf, shape in zip(leaves, self.shapes, strict=True):
+            if shape not in (leaf.shape[rank:], leaf.shape[rank + 1 :]) or leaf.size == 0:
                 raise ValueError(
-                    f"{name} has shape {leaf.shape} where the bounds have {shape}; give one "
+                    f"{name} has shape {leaf.shape[rank:]} where the bounds have {shape}; give one "
                     "point shaped like the bounds, or several along a first axis"
                 )
-            pieces.append(leaf.reshape(-1, math.prod(shape)))
-        if len({len(piece) for piece in pieces}) > 1:
+            pieces.append(leaf.reshape(*leaf.shape[:rank], -1, math.prod(shape)))
+        if len({piece.shape[-2] for piece in pieces}) > 1:
             raise ValueError(f"the parts of {name} hold different numbers of points")
         return join(pieces)
 

@@ -7,14 +7,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
 from jaxswarm.problem.conversions import x64_switched
+from jaxswarm.problem.layout import is_traced
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 FLOAT64_REMEDY = "search in float64: leave out dtype, or inside jax.jit turn on jax_enable_x64"
 _WITHOUT_FLOAT64 = ("mps", "metal", "tpu")
+_FEWEST_FLOATS = 256
+# A step may overshoot by several widths before it is confined.
+_HEADROOM = 8
 
 
 def read_dtype(dtype: Any) -> np.dtype | None:
@@ -96,3 +101,38 @@ def computing_in(dtype: np.dtype, device: Any = None, **forgetting: bool) -> Ite
 def to_numpy(tree: Any) -> Any:
     """Writable NumPy arrays and scalars, which stay float64 whatever JAX's setting."""
     return jax.tree.map(lambda leaf: np.array(leaf)[()], tree)
+
+
+def precision_faults(
+    least: Any, most: Any, whole: Any, dtype: Any, may_be_open: bool = False
+) -> tuple[Any, Any, Any]:
+    """Which variables overflow `dtype`, skip integers in it, or span too few of its numbers."""
+    info = np.finfo(dtype)
+    xp = jnp if is_traced((least, most, whole)) else np
+    sizes = [xp.where(may_be_open & xp.isinf(side), 0, abs(side)) for side in (least, most)]
+    size, width = xp.maximum(*sizes), most - least
+    spacing = xp.maximum(size * float(info.eps), float(info.tiny / info.eps))
+    return (
+        ~(size <= float(info.max) / (2 * _HEADROOM)),
+        whole & (size > 2.0 ** (info.nmant + 1)),
+        ~whole & (width > 0) & (width < _FEWEST_FLOATS * spacing),
+    )
+
+
+def round_inward(lower: np.ndarray, upper: np.ndarray, dtype: Any) -> tuple[Any, Any]:
+    """The widest limits in `dtype` that lie within the given ones. Equal limits round as one."""
+    fixed = lower == upper
+    with np.errstate(over="ignore", under="ignore"):
+        return (
+            np.where(fixed, lower, round_up(lower, dtype)).astype(dtype),
+            np.where(fixed, upper, 0 - round_up(-upper, dtype)).astype(dtype),
+        )
+
+
+def round_up(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """The least numbers of `dtype` at or above the values, but for subnormals: XLA drops those."""
+    tiny = np.finfo(dtype).tiny
+    with np.errstate(over="ignore", under="ignore"):
+        rounded = values.astype(dtype)
+        rounded = np.where(rounded < values, np.nextafter(rounded, np.inf), rounded)
+    return np.where(abs(rounded) < tiny, tiny * (rounded > 0), rounded).astype(dtype)

@@ -37,7 +37,9 @@ class PythonObjective:
             values = self._all_at_once(points, args, journal.setdefault("fun", {}))
         else:
             done = journal.setdefault("fun", {})
-            values = np.array(self._each(functions.fun, points, args, _value, done))
+            read = _value if functions.loss is None else self._with_residuals
+            values = _stacked(self._each(functions.fun, points, args, read, done), "fun")
+        values, residuals = (values, None) if values.ndim == 1 else (values[:, 0], values[:, 1:].T)
         constraints = self.constraint_values(functions.constraints, points, args, journal)
         with np.errstate(invalid="ignore"):
             both = [None if a is None else a.T for a in signed(functions.constraints, constraints)]
@@ -46,7 +48,7 @@ class PythonObjective:
             features = np.stack(
                 self._each(functions.features, points, args, self._shaped, done), -1
             )
-        return Evaluation(values, None, both[0], both[1], features)
+        return Evaluation(values, residuals, both[0], both[1], features)
 
     def constraint_values(
         self, constraints: Sequence[Constraint], points: np.ndarray, args: Any, journal: Journal
@@ -59,23 +61,31 @@ class PythonObjective:
             done = journal.setdefault(f"constraint {place}", {})
             given = args if constraint.takes_args else ()
             rows = self._each(constraint.function, points, given, _constraint_row, done)
-            if len(set(map(len, rows))) > 1:
-                raise ValueError("constraints must return as many values at every point")
-            return np.stack(rows)
+            return _stacked(rows, "constraints")
 
         return [values(*each) for each in enumerate(constraints)]
 
     def _shaped(self, features: Any) -> np.ndarray:
         return np.array(self.functions.shaped_features(features, np), float)
 
+    def _with_residuals(self, output: Any, leading: int = 0) -> np.ndarray:
+        """A fit's value, and then its residuals."""
+        assert self.functions.loss is not None
+        with np.errstate(all="ignore"):
+            residuals = self.functions.loss.residuals(output, float, np, leading)
+            return np.concatenate([(residuals**2).sum(-1, keepdims=True), residuals], -1)
+
     def _all_at_once(self, points: np.ndarray, args: Any, done: dict[int, Any]) -> np.ndarray:
         if not done:
             output = self.functions.fun(self.functions.layout.unflatten(points.copy()), *args)
-            values = real_values(as_array(output), "fun").astype(float).ravel()
-            if values.size != len(points):
+            if self.functions.loss is None:
+                values = real_values(as_array(output), "fun").astype(float).ravel()
+            else:
+                values = self._with_residuals(output, leading=1)
+            if len(values) != len(points):
                 raise ValueError(
                     f"fun must return a scalar for each point; {len(points)} points gave "
-                    f"{values.size} values"
+                    f"{len(values)} values"
                 )
             done[-1] = values
             if self.after_call is not None:
@@ -106,6 +116,13 @@ class PythonObjective:
                     done[i] = read(future.result())
             raise
         return [done[i] for i in range(len(points))]
+
+
+def _stacked(outputs: list[Any], name: str) -> np.ndarray:
+    try:
+        return np.array(outputs)
+    except ValueError:
+        raise ValueError(f"{name} must return as many values at every point") from None
 
 
 def _value(output: Any) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from jaxswarm.core.evaluation import Evaluation
+from jaxswarm.core.evaluation import Evaluation, Sizes
 from jaxswarm.problem.arguments import Arguments
 from jaxswarm.problem.constraints import Constraint, parts_of, real_values, signed
 from jaxswarm.problem.fingerprint import has_derivative_rules
@@ -45,6 +45,10 @@ class TracedObjective(struct.PyTreeNode):
         """Shapes for the `row` of `evaluate`."""
         shapes = self.plain.jaxpr.invars[len(self.plain_constants) + 1 + len(self.data) :]
         return {i: jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for i, v in enumerate(shapes)}
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.plain.outputs.unflatten([var.aval for var in self.plain.jaxpr.outvars]).sizes
 
     def work(self, n_points: int) -> int:
         """Roughly how many numbers a step computes, the policy's own among them."""
@@ -96,13 +100,18 @@ def trace_objective(functions: Functions, arguments: Arguments, dtype: np.dtype)
 
     def at_point(by_name: bool, flat: Array, data: Any, row: Any) -> Evaluation:
         x, args = functions.layout.unflatten(flat), arguments.rebuild(data | row, by_name)
-        value = jnp.asarray(as_scalar(call_traced("fun", functions.fun, x, args)), dtype)
+        output, residuals = call_traced("fun", functions.fun, x, args), None
+        if functions.loss is None:
+            value = jnp.asarray(as_scalar(output), dtype)
+        else:
+            residuals = functions.loss.residuals(output, dtype, jnp)
+            value = (residuals * residuals).sum()
         values = constraint_values(functions.constraints, flat, x, args)
         features = None
         if functions.features is not None:
             features = call_traced("features", functions.features, x, args)
             features = functions.shaped_features(features, jnp).astype(dtype)
-        return Evaluation(value, None, *signed(functions.constraints, values), features)
+        return Evaluation(value, residuals, *signed(functions.constraints, values), features)
 
     row = {
         i: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype) for i, rows in arguments.rows.items()

@@ -13,10 +13,11 @@ from jaxswarm.core.box import Box
 from jaxswarm.core.evaluation import Evaluation
 from jaxswarm.core.score import select
 from jaxswarm.problem import precision
-from jaxswarm.problem.bounds import precision_faults, read_bounds, round_inward
+from jaxswarm.problem.bounds import read_bounds
 from jaxswarm.problem.layout import as_numbers, is_traced
-from jaxswarm.problem.precision import FLOAT64, is_staging
+from jaxswarm.problem.precision import FLOAT64, is_staging, precision_faults, round_inward
 from jaxswarm.running import loop
+from jaxswarm.running.conclusion import conclude
 from jaxswarm.running.options import Options, shows_options
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.result import Result
@@ -43,7 +44,7 @@ def init(bounds: Any, *, constrained: bool = False, **options: Any) -> State:
     in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(bounds))
     in_jax = in_jax or is_traced(options) or is_staging()
     dtype = precision.candidates(read.dtype, in_jax)[0]
-    setup = make_setup(read_bounds(bounds), read, dtype).showing(constraints=bool(constrained))
+    setup = make_setup(read_bounds(bounds), read, dtype)[0].showing(constraints=bool(constrained))
     return _call(first_state, setup, None if in_jax or dtype != FLOAT64 else _narrowed(setup.box))
 
 
@@ -100,7 +101,7 @@ def tell(state: State, values: Any, *, constraints: Any = None, features: Any = 
 def result(state: State) -> Result:
     """The result so far of an ask/tell search."""
     state = _checked(state, _is_traced(state))
-    return _call(loop.conclude, state.setup, state.run)
+    return _call(conclude, state.setup, state.run).trimmed()
 
 
 def first_state(setup: Setup, narrow_box: Box | None) -> State:
@@ -147,7 +148,7 @@ def _call(function: Callable[..., Any], *inputs: Any) -> Any:
 def _narrowed(box: Box) -> Box:
     least, most = np.asarray(box.least), np.asarray(box.most)
     whole = np.zeros(least.shape, bool) if box.integral is None else box.integral
-    wrecked = np.any(precision_faults(least, most, whole, np.float32), axis=0)
+    wrecked = np.any(precision_faults(least, most, whole, np.float32, may_be_open=True), axis=0)
     # NaN limits mark the search as invalid, should it ever be rounded to float32.
     least, most = round_inward(np.where(wrecked, np.nan, least), most, np.float32)
     return box.replace(least=least, most=most)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -24,15 +25,7 @@ _KIND = "batch checkpoint"
 
 
 @shows_options
-def minimize_batch(
-    fun: Callable[..., Any],
-    bounds: Any,
-    *,
-    in_axes: Any = None,
-    runs: int | None = None,
-    devices: Any = None,
-    **options: Any,
-) -> Result:
+def minimize_batch(fun: Callable[..., Any], bounds: Any, **options: Any) -> Result:
     """Runs a search for each row of the data, or independent searches, or both.
 
     Takes every keyword of `minimize`. The result's leading axes are (policies, rows, runs),
@@ -41,6 +34,7 @@ def minimize_batch(
 
     Args:
         in_axes: Which axis of each of `args` holds the rows, as in `jax.vmap`.
+        bounds_axes, x0_axes: The same for `bounds` and `x0`, if each row has its own.
         runs: How many independent searches to run on each row.
         devices: The JAX devices to spread the batch over; by default all local accelerators.
         policy: May also be a list of policies that differ only in their numbers.
@@ -53,38 +47,43 @@ def minimize_batch(
     >>> [round(float(x), 2) for x in fits.x[:, 0]]
     [1.0, 2.0, 3.0]
     """
+    return search_batch(fun, bounds, Options.of("minimize_batch", options))[1]
+
+
+def search_batch(fun: Callable[..., Any], bounds: Any, options: Options) -> tuple[Plan, Result]:
     listed = []
-    if isinstance(options.get("policy"), list | tuple):
-        listed = [resolve_policy(policy) for policy in options["policy"]]
+    if isinstance(options.policy, list | tuple):
+        listed = [resolve_policy(policy) for policy in options.policy]
         if not listed:
             raise ValueError("policy is an empty list")
-        options["policy"] = listed[0]
-    if is_traced(runs):
+    if is_traced(options.runs):
         raise TypeError("runs fixes the shape of the result, so it cannot be traced")
-    runs = None if runs is None else int(read_count(runs, "runs", 1, MOST_SEARCHES))
-    read = Options.of("minimize_batch", options, own=["in_axes", "runs", "devices"])
-    identity = {"runs": runs, "policy list": list(map(jax.tree.leaves, listed)), "jit": read.jit}
-    devices = read_devices(devices)
-    opened = open_job(fun, bounds, read, _KIND, identity, in_axes=in_axes, devices=devices)
+    runs = None if options.runs is None else int(read_count(options.runs, "runs", 1, MOST_SEARCHES))
+    identity = {"runs": runs, "policy list": list(map(jax.tree.leaves, listed)), "jit": options.jit}
+    devices = read_devices(options.devices)
+    options = dataclasses.replace(
+        options, policy=listed[0] if listed else options.policy, devices=devices
+    )
+    opened = open_job(fun, bounds, options, _KIND, identity)
     job = opened.job
     with job.running():
         plan = Plan.of(job, listed, runs)
         if devices is not None and (job.objective is None or plan.traced):
             raise ValueError("devices cannot be honoured with jit=False or inside jax.jit or vmap")
         if plan.traced:
-            read.refuse_python()
+            options.refuse_python()
         flat = (
             _traced(plan)
             if plan.traced
             else Collector(opened, plan, devices or default_devices()).run()
         )
         result = jax.tree.map(lambda leaf: leaf.reshape(plan.shape + leaf.shape[1:]), flat)
-        return jax.device_put(result) if job.as_jax and not plan.traced else result
+        return plan, jax.device_put(result) if job.as_jax and not plan.traced else result
 
 
 def _traced(plan: Plan) -> Result:
-    rows = plan.job.arguments.rows
-    row_bytes = sum(a.size // len(a) * a.dtype.itemsize for a in rows.values())
+    rows = plan.job.arguments.rows, plan.job.rows
+    row_bytes = sum(a.size // len(a) * a.dtype.itemsize for a in jax.tree.leaves(rows))
     geometry = plan_geometry(plan.shared, row_bytes, plan.total, default_devices()[0])
     tickets = plan.tickets(np.arange(plan.total))
     return run_compiled(engine.whole_batch, plan.shared, tickets, rows, geometry=geometry)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxswarm.core.evaluation import Sizes
 from jaxswarm.core.policy import Policy
 from jaxswarm.files.checkpoint_file import CheckpointFile
 from jaxswarm.files.leaves import restore_leaves
@@ -85,15 +86,14 @@ def open_job(
     options: Options,
     kind: str,
     batch: dict[str, Any] | None = None,
-    **placement: Any,
 ) -> Opened:
     """The job of a call, with the saved policy, budget and precision if it resumes.
 
-    `batch` is what a batch adds to the identity, and `placement` goes to `make_job`.
+    `batch` is what a batch adds to the identity.
     """
     file = CheckpointFile(options.checkpoint, options.resume, kind)
     saved = file.saved
-    job = make_job(fun, bounds, _as_saved(options, file) if saved else options, **placement)
+    job = make_job(fun, bounds, _as_saved(options, file) if saved else options)
     if file.path is None:
         return Opened(job, file, {})
     with job.running():
@@ -108,7 +108,7 @@ def open_job(
     description |= {
         "witness": witness,
         "tolerance": job.setup.tolerance,
-        "max_evals": int(job.setup.max_evals),
+        "max_evals": int(job.setup.max_evals) + options.reserved_evals,
         "history_size": job.setup.history_size,
         "history_stride": int(job.setup.history_stride),
     }
@@ -153,6 +153,8 @@ def _resumed(job: Job, file: CheckpointFile, description: dict[str, Any]) -> Job
     old = saved["history_stride"]
     stride = np.int32(old * -(-int(setup.history_stride) // old))
     setup = setup.replace(history_stride=stride, tolerance=_saved_tolerance(setup, saved))
+    if job.objective is None:
+        setup = setup.sized(Sizes(*saved.get("sizes", ())))
     return dataclasses.replace(job, setup=setup)
 
 

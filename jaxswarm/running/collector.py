@@ -14,6 +14,7 @@ from jaxswarm.problem.python import PythonObjective
 from jaxswarm.problem.workers import open_workers
 from jaxswarm.running import devices, loop
 from jaxswarm.running.checkpoints import Opened
+from jaxswarm.running.conclusion import conclude
 from jaxswarm.running.engine import Outcome, Ticket
 from jaxswarm.running.identity import Witness
 from jaxswarm.running.plan import Plan
@@ -21,7 +22,7 @@ from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.progress import progress_bar
 from jaxswarm.running.result import Result, Status
 from jaxswarm.running.single import asks_to_stop
-from jaxswarm.running.state import Run, Setup
+from jaxswarm.running.state import Row, Run, Setup
 from jaxswarm.running.steppers import PythonStepper, first_run
 from jaxswarm.running.tiles import Tiles, UnderWay
 
@@ -99,7 +100,9 @@ class Collector:
     def _tickets(self, places: np.ndarray) -> Ticket:
         tickets = self.plan.tickets(places)
         data = {i: rows[tickets.row] for i, rows in self.job.arguments.rows.items()}
-        return tickets._replace(data=data, earlier=self._earlier(places))
+        return tickets._replace(
+            data=data, own=self.job.rows_at(tickets.row), earlier=self._earlier(places)
+        )
 
     def _compiled(self) -> Outcomes:
         first, total, hosts = self.finished, self.plan.total, devices.hosts_of(self.devices)
@@ -134,6 +137,7 @@ class Collector:
             for place in range(self.finished, self.plan.total):
                 ticket = self.plan.tickets(place)
                 setup, args = self.plan.setup_of(ticket), job.arguments.of_row(ticket.row)
+                setup = setup.sized(self.stepper[1].setup.sizes) if self.stepper else setup
                 run = self._resumed_at(place)
                 run = run or first_run(setup, ticket.row, ticket.run, self._earlier(place))
                 step = (
@@ -174,7 +178,8 @@ class Collector:
 
     def _limits(self) -> list[float]:
         setup = self.job.setup
-        return [float(setup.max_evals), float(setup.target), float(setup.patience)]
+        limits = setup.max_evals, setup.target, setup.patience, setup.agreement
+        return [float(limit) for limit in limits if limit is not None]
 
     def _contents(self) -> dict[str, Any]:
         self._take_in()
@@ -185,7 +190,9 @@ class Collector:
             parts = [jax.tree.map(lambda leaf: np.asarray(leaf)[None], (place, stepper.run))]
             step = (place, stepper.under_way) if not step or place >= step[0] else step
         under_way = None
-        if parts := [*parts, *filter(None, [self.resumed])]:
+        if self.resumed is not None and self.resumed[0].max() > (self.stepper or [-1])[0]:
+            parts = [*parts, self.resumed]
+        if parts:
             places, runs = _joined(parts)
             latest = np.unique(places, return_index=True)[1]
             kept = latest[places[latest] >= self.finished]
@@ -196,6 +203,7 @@ class Collector:
             "finished": self.finished,
             "under way": under_way,
             "step": step,
+            "sizes": tuple((self.stepper[1] if self.stepper else self.job).setup.sizes),
             "limits": self._limits(),
             "spent": int(spent),
         }
@@ -212,7 +220,8 @@ class Collector:
         if saved.get("under way") and len(saved["under way"][0]):
             own, leaves = saved["under way"]
             runs = self.opened.restored_run(leaves, len(own))
-            self.resumed = own, jax.device_get(run_compiled(_reopened, self.job.setup, runs))
+            rows = self.job.rows_at(self.plan.tickets(own).row)
+            self.resumed = own, jax.device_get(run_compiled(_reopened, self.job.setup, rows, runs))
             places, tallies = _joined([(places, tallies), (own, runs.tally)])
         best = Witness(None, np.nan)
         for i in np.flatnonzero(np.isfinite(tallies.best.value))[:1]:
@@ -228,8 +237,8 @@ def _joined(parts: list[Any]) -> Any:
 
 def _unstarted(setup: Setup) -> Outcome:
     run = loop.start(setup)
-    return loop.conclude(setup, run), run.tally
+    return conclude(setup, run), run.tally
 
 
-def _reopened(setup: Setup, runs: Run) -> Run:
-    return jax.vmap(lambda run: loop.reopen(setup, run))(runs)
+def _reopened(setup: Setup, rows: Row, runs: Run) -> Run:
+    return jax.vmap(lambda row, run: loop.reopen(setup.of_row(row), run))(rows, runs)

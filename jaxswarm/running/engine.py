@@ -20,10 +20,11 @@ from jaxswarm.core.score import take
 from jaxswarm.core.stages import Stage
 from jaxswarm.problem.traced import TracedObjective
 from jaxswarm.running import loop
+from jaxswarm.running.conclusion import conclude
 from jaxswarm.running.lanes import Lanes, pick
 from jaxswarm.running.packing import Blocks, Packing
 from jaxswarm.running.result import Result
-from jaxswarm.running.state import Run, Setup, Tally
+from jaxswarm.running.state import Row, Run, Setup, Tally
 
 UNLIMITED = 2**31 - 1
 _COHORTS = 256
@@ -40,6 +41,7 @@ class Ticket(NamedTuple):
     row: Any
     run: Any
     data: dict[int, Any]
+    own: Row = Row()
     earlier: Tally | None = None  # What it found on a smaller budget.
 
 
@@ -50,11 +52,11 @@ class Shared(NamedTuple):
     objective: TracedObjective
     policies: Any  # The policies of a list, stacked; otherwise None.
 
-    def setup_with(self, policy: Any) -> Setup:
-        return self.setup if policy is None else self.setup.replace(policy=policy)
+    def setup_with(self, policy: Any, own: Row) -> Setup:
+        return (self.setup if policy is None else self.setup.replace(policy=policy)).of_row(own)
 
     def setup_of(self, ticket: Ticket) -> Setup:
-        return self.setup_with(self.policy_at(ticket.policy))
+        return self.setup_with(self.policy_at(ticket.policy), ticket.own)
 
     def policy_at(self, index: Array) -> Any:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], self.policies)
@@ -123,7 +125,7 @@ def work(
 
     def outcome(ticket: Ticket, blocks: Blocks) -> Outcome:
         run = geometry.packing.unpack(blocks)
-        result = loop.conclude(shared.setup_of(ticket), run)
+        result = conclude(shared.setup_of(ticket), run)
         return result, run.tally if keep_tally else None
 
     pool = lax.fori_loop(jnp.int32(0), jnp.where(fresh, -(-count // geometry.lanes), 0), fill, pool)
@@ -141,7 +143,8 @@ def whole_batch(shared: Shared, tickets: Ticket, rows: Any, *, geometry: Geometr
     def tile(first: Array) -> Result:
         index = jnp.minimum(first + lax.iota(jnp.int32, geometry.slots), total - 1)
         own = jax.tree.map(lambda leaf: leaf[index], tickets)
-        own = own._replace(data={place: array[own.row] for place, array in rows.items()})
+        data, row = jax.tree.map(lambda array: array[own.row], rows)
+        own = own._replace(data=data, own=row)
         state = geometry.empty_pool(), jnp.bool_(True)
         limits = jnp.minimum(size, total - first), jnp.int32(UNLIMITED)
         result, _ = work(shared, own, *state, *limits, geometry=geometry, keep_tally=False)[1]
@@ -233,7 +236,9 @@ class _Group:
         self.lanes = Lanes(geometry.lanes, on_cpu=geometry.on_cpu)
         policy = shared.policy_at(take(tickets.policy, slots))
         self.policy = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), policy)
-        self.data = lax.optimization_barrier(jax.tree.map(self._gathered, tickets.data))
+        self.rows = lax.optimization_barrier(
+            jax.tree.map(self._gathered, (tickets.data, tickets.own))
+        )
 
     def served(
         self, pool: Blocks, own: Array, effort: Array, crowded: Array
@@ -256,11 +261,11 @@ class _Group:
     def _map(self, function: Callable[..., Any], runs: Run, active: Array | None = None) -> Any:
         """`function(setup, run, stage, data)` in each lane."""
 
-        def one(run: Run, policy: Any, data: Any) -> Any:
-            setup = self.shared.setup_with(policy)
+        def one(run: Run, policy: Any, data: Any, own: Row) -> Any:
+            setup = self.shared.setup_with(policy, own)
             return function(setup, run, self._stage(setup, run), data)
 
-        return self.lanes._replace(active=active).map(one, runs, self.policy, self.data)
+        return self.lanes._replace(active=active).map(one, runs, self.policy, *self.rows)
 
     def _changed(self, function: Callable[..., Run], runs: Run, active: Array) -> Run:
         return jax.tree.map(

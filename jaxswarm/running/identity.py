@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxswarm import problem
+from jaxswarm.core.policy import SLOPES
 from jaxswarm.files.digest import digest
 from jaxswarm.problem.fingerprint import lowered_text
 from jaxswarm.problem.python import PythonObjective
@@ -38,7 +39,7 @@ class Witness(NamedTuple):
 
 def identity_of(job: Job) -> dict[str, Any]:
     """The problem that a resumed call must repeat, under the names that a refusal gives it."""
-    setup, arguments = job.setup, job.arguments
+    setup, arguments, loss = job.setup, job.arguments, job.functions.loss
     parts = jax.tree.leaves_with_path(setup.layout.unflatten(setup.box.least[:, 0]))
     identity = {
         "precision": str(setup.box.dtype),
@@ -50,10 +51,14 @@ def identity_of(job: Job) -> dict[str, Any]:
         "integrality": setup.box.integral,
         "periodic": setup.box.periodic,
         "x0": setup.x0,
+        "log": setup.logarithmic,
+        "bounds or x0 of a row": digest(list(job.rows), with_code=False),
+        "minima": setup.n_minima,
+        "loss": loss and [loss.name, float(loss.f_scale)],
         "args": digest([arguments.original, arguments.axes], with_code=False),
         "constraints": [[c.lower, c.upper, c.matrix] for c in job.functions.constraints],
         "equality_tolerance": job.options.equality_tolerance,
-        "gradient": "gradient" in setup.shows,
+        "gradient": bool(setup.shows & SLOPES),
     }
     if job.objective is not None and not job.objective.plain.is_foreign:
         program = lowered_text(job.objective.plain.jaxpr), job.objective.plain_constants
@@ -70,7 +75,7 @@ def _tracer() -> str:
 
 
 def first_witness(job: Job) -> Witness:
-    point = np.asarray(job.setup.box.spread_points(1))
+    point = np.asarray(job.setup.spread_points(1))
     return Witness(point[:, 0], job.evaluate(point).value[0])
 
 
@@ -108,7 +113,10 @@ def probe_constraints(job: Job) -> np.ndarray | None:
     if not called:
         return None
     share = np.arange(1, box.dimension + 1)[:, None] * _GOLDEN_SHARE % 1
-    point = np.clip(box.least + (box.most - box.least) * share, box.least, box.most)
+    if job.setup.chart is None:
+        point = np.clip(box.least + (box.most - box.least) * share, box.least, box.most)
+    else:
+        point = np.asarray(job.setup.spread_points(1))
     if box.integral is not None:
         point = np.where(box.integral, np.round(point), point)
     flat = point[:, 0].astype(box.dtype)

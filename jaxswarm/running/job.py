@@ -35,7 +35,7 @@ from jaxswarm.problem.workers import open_workers
 from jaxswarm.running.options import Options
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.setup import make_setup
-from jaxswarm.running.state import Setup
+from jaxswarm.running.state import Row, Setup
 
 _TWO_WIDTHS = (
     ("float32", "float64"),
@@ -50,7 +50,8 @@ class Job:
     """`objective` is None with jit=False."""
 
     options: Options
-    setup: Setup
+    setup: Setup  # Of the first row.
+    rows: Row
     functions: Functions
     arguments: Arguments
     objective: TracedObjective | None
@@ -77,6 +78,16 @@ class Job:
                     "that is not finite there, which ranks last"
                 ) from error
             raise
+
+    @property
+    def n_rows(self) -> int | None:
+        return next(map(len, jax.tree.leaves((self.arguments.rows, self.rows))), None)
+
+    def rows_at(self, index: Any) -> Row:
+        return jax.tree.map(lambda leaf: leaf[index], self.rows)
+
+    def setup_of(self, row: Any) -> Setup:
+        return self.setup.of_row(self.rows_at(row))
 
     def delivered(self, tree: Any) -> Any:
         return jax.device_put(tree) if self.as_jax else precision.to_numpy(tree)
@@ -112,21 +123,19 @@ def _evaluate(objective: TracedObjective, row: Any, points: jax.Array) -> Evalua
     return objective.evaluate(row, points, False)
 
 
-def make_job(
-    fun: Callable[..., Any], bounds: Any, options: Options, in_axes: Any = None, devices: Any = None
-) -> Job:
+def make_job(fun: Callable[..., Any], bounds: Any, options: Options) -> Job:
     """The job in the first precision that its functions can be traced in."""
     if not callable(fun):
         raise TypeError(f"fun must be a function of one point, not {type(fun).__name__}")
     options.check_modes()
     transformed = options.jit and precision.is_transformed()
-    dtypes = precision.candidates(options.dtype, transformed, devices)
+    dtypes = precision.candidates(options.dtype, transformed, options.devices)
     errors: list[Exception] = []
     for dtype in dtypes if options.jit else dtypes[:1]:
         try:
             # `detach` forgets the conversions in a trace.
             with precision.computing_in(dtype, after=not options.jit):
-                job = _job_in(dtype, fun, bounds, options, in_axes)
+                job = _job_in(dtype, fun, bounds, options)
             as_jax = transformed or (options.jit and dtype == precision.FLOAT32)
             return dataclasses.replace(job, as_jax=as_jax)
         except (TypeError, ValueError) as error:
@@ -143,28 +152,49 @@ def _mixes_precisions(error: BaseException) -> bool:
     return not ours and any(all(name in str(error) for name in pair) for pair in _TWO_WIDTHS)
 
 
-def _job_in(dtype: np.dtype, fun: Any, bounds: Any, options: Options, in_axes: Any) -> Job:
-    setup = make_setup(read_bounds(bounds), options, dtype)
+def _job_in(dtype: np.dtype, fun: Any, bounds: Any, options: Options) -> Job:
+    setup, rows = make_setup(read_bounds(bounds, options.bounds_axes), options, dtype)
     functions = _read_functions(fun, options, setup)
-    arguments = read_arguments(options.args, in_axes, dtype if options.jit else None)
+    arguments = read_arguments(options.args, options.in_axes, dtype if options.jit else None)
+    _check_rows(arguments, rows, setup, options)
     setup = setup.showing(
         constraints=bool(functions.constraints), equalities=bool(functions.with_equalities)
     )
     objective = None
     if options.jit:
         objective = trace_objective(functions, arguments, dtype)
-        objective, setup = _with_slopes(objective, setup, options.gradient)
-    traced = is_traced((setup, objective, arguments.rows)) or precision.is_staging()
+        objective, setup = _with_slopes(objective, setup.sized(objective.sizes), options.gradient)
+    traced = is_traced((setup, rows, objective, arguments.rows)) or precision.is_staging()
     if traced or is_traced(arguments.data):
         options.refuse_python()
-    job = Job(options, setup, functions, arguments, objective, traced)
-    if objective is not None and not is_traced((setup.box, objective, arguments.rows)):
-        points = np.asarray(setup.box.spread_points(crosscheck.POINTS))
+    job = Job(options, setup, rows, functions, arguments, objective, traced)
+    if objective is not None and not is_traced((setup.box, setup.chart, objective, arguments.rows)):
+        limits = rows._replace(x0=rows.x0 if setup.is_open else None, valid=None)
+
+        def points_of(row: int) -> np.ndarray:
+            own = setup.of_row(jax.tree.map(lambda leaf: leaf[row], limits))
+            return np.asarray(own.spread_points(crosscheck.POINTS))
+
         with jax.core.eval_context():
-            crosscheck.crosscheck(
-                functions, arguments, objective, points, lambda row: job.evaluate(points, row)
-            )
+            crosscheck.crosscheck(functions, arguments, objective, points_of, job.evaluate)
     return dataclasses.replace(job, setup=setup.replace(tolerance=_tolerances(job)))
+
+
+def _check_rows(arguments: Arguments, rows: Row, setup: Setup, options: Options) -> None:
+    named = {
+        "bounds": rows.least,
+        "x0": rows.x0,
+        "the data": next(iter(arguments.rows.values()), None),
+    }
+    sizes = {name: len(array) for name, array in named.items() if array is not None}
+    if len(set(sizes.values())) > 1:
+        raise ValueError(f"the numbers of rows differ: {sizes}")
+    n_starts = 0 if setup.x0 is None else setup.x0.shape[1]
+    if isinstance(options.x0_axes, str) and n_starts > 1 and n_starts in sizes.values():
+        raise ValueError(
+            f"x0 holds {n_starts} starts for as many rows: pass x0_axes=0 to give each row its "
+            "own, or x0_axes=None to give every row all of them"
+        )
 
 
 def _read_functions(fun: Any, options: Options, setup: Setup) -> Functions:
@@ -181,13 +211,14 @@ def _read_functions(fun: Any, options: Options, setup: Setup) -> Functions:
             "constraints: a LinearConstraint's columns have no order when the bounds are a dict "
             "or other pytree; write the constraint as a function"
         )
-    return Functions(fun, constraints, options.features, policy.feature_count, layout)
+    return Functions(fun, constraints, options.features, policy.feature_count, layout, options.loss)
 
 
 def _with_slopes(
     objective: TracedObjective, setup: Setup, gradient: bool | str
 ) -> tuple[TracedObjective, Setup]:
-    possible = {"gradient"} | ({"constraint slopes"} if setup.constrained else set())
+    subjects = {"constraint slopes": "constraints", "residual slopes": "residuals"}
+    possible = {"gradient"} | {name for name, shown in subjects.items() if shown in setup.shows}
     wanted = setup.policy.slopes(setup.shows | possible) & possible if gradient else frozenset()
     # The objective may have a gradient though a constraint has none.
     for slopes in filter(None, dict.fromkeys([wanted, wanted & {"gradient"}])):
@@ -210,7 +241,7 @@ def _tolerances(job: Job) -> Any:
             raise ValueError(f"equality_tolerance must be one number, 0 or more, not {given}")
     if not constraints:
         return None
-    points = job.setup.box.spread_points(TOLERANCE_SAMPLES if given is None else 1)
+    points = job.setup.spread_points(TOLERANCE_SAMPLES if given is None else 1)
     if job.objective is None:
         objective = PythonObjective(job.functions)
         samples = objective.constraint_values(constraints, np.asarray(points).T, (), {})

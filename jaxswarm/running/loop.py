@@ -15,8 +15,8 @@ from jaxswarm.core.policy import SLOPES, Decision, Feedback, Search
 from jaxswarm.core.score import Score, select, take
 from jaxswarm.core.stages import Stage, Staging
 from jaxswarm.core.stream import Stream
-from jaxswarm.problem.bounds import precision_faults
-from jaxswarm.running.result import Result, Status, Timeline
+from jaxswarm.problem.precision import precision_faults
+from jaxswarm.running.result import Status
 from jaxswarm.running.state import Batch, History, Run, Setup, Tally, stored
 
 Evaluate = Callable[[Array, Array | bool], Evaluation]
@@ -32,7 +32,7 @@ def start(setup: Setup, row: Any = 0, run: Any = 0, earlier: Tally | None = None
     box, zero = setup.box, jnp.zeros((), jnp.int32)
     infinity = jnp.full((), jnp.inf, box.dtype)
     tally = Tally(
-        best_x=box.least,
+        best_x=box.least if setup.x0 is None or not setup.is_open else setup.x0[:, :1],
         best=Score(infinity, infinity if setup.constrained else None),
         steps=zero,
         nfev=zero,
@@ -49,7 +49,7 @@ def start(setup: Setup, row: Any = 0, run: Any = 0, earlier: Tally | None = None
     stream = Stream.from_words(*setup.seed).fold(row, run)
     search = view(setup, Run(stream, tally, None), tally.steps, 1)
     size = setup.policy.archive_size(search)
-    archive = Archive.empty(size, box.least, tally.best) if size else None
+    archive = Archive.empty(size, search.box.least, tally.best) if size else None
     memory = setup.policy.init(search.replace(archive=archive))
     return reopen(setup, Run(stream, tally, stored(memory), archive))
 
@@ -70,7 +70,10 @@ def propose(setup: Setup, run: Run, stage: Stage | None = None) -> Batch:
         raise ValueError(
             f"policy.ask must return points of shape (dimension, n_points) = {whole}, not {shape}"
         )
-    points = setup.box.confine(proposal.points.astype(setup.box.dtype))
+    points, chart = proposal.points.astype(setup.box.dtype), setup.chart
+    points = (
+        setup.box.confine(points) if chart is None else chart.outward(chart.inner.confine(points))
+    )
     column, live = lax.iota(jnp.int32, shape[1]), proposal.live
     wants_gradient = bool(setup.shows & SLOPES) and proposal.wants_gradient
     if setup.x0 is not None and (stage is None or stage.opens):
@@ -97,9 +100,15 @@ def absorb(
 ) -> tuple[Run, Decision | None]:
     """Books the values of a batch and tells the policy, or one stage of it."""
     score, before = evaluation.score(setup.tolerance, batch.live), run
-    archive = run.archive and run.archive.add(setup.box.snap(batch.points), score, batch.live)
+    points, archive = batch.points, run.archive
+    if archive is not None:
+        archive = archive.add(_inward(setup, setup.box.snap(points)), score, batch.live)
     run = run.replace(tally=_book(setup, run.tally, batch, score), archive=archive)
-    feedback = Feedback(batch.points, batch.live, score, evaluation, batch.tags)
+    if (chart := setup.chart) is not None:
+        points = chart.inward(points)
+        slopes = jax.tree.map(lambda leaf: leaf * chart.slope(points[:, :1]), evaluation.slopes)
+        evaluation = evaluation.replace(slopes=slopes)
+    feedback = Feedback(points, batch.live, score, evaluation, batch.tags)
     news = run.recalled, feedback, view(setup, run, before.tally.steps)
     tell = stage and stage.tell
     memory, decision = (tell(*news), None) if tell else setup.policy.tell(*news)
@@ -136,7 +145,10 @@ def settle(setup: Setup, run: Run, stage: Stage) -> Run:
         return run
     inputs = run.recalled, view(setup, run, run.tally.steps - 1)
     memory = lax.cond(is_unsettled(run, stage), stage.settle, lambda old, _: old, *inputs)
-    return run.replace(memory=stored(memory))
+    tally = run.tally
+    if setup.agreement is not None:  # The end of an attempt is booked here.
+        tally = tally.replace(status=_status(setup, tally, memory))
+    return run.replace(tally=tally, memory=stored(memory))
 
 
 def advance(setup: Setup, run: Run, evaluate: Evaluate, steps: Any = None) -> Run:
@@ -163,50 +175,13 @@ def advance(setup: Setup, run: Run, evaluate: Evaluate, steps: Any = None) -> Ru
     )
 
 
-def conclude(setup: Setup, run: Run) -> Result:
-    """The result so far."""
-    tally, best = run.tally, run.tally.best
-    violation = jnp.zeros_like(best.value) if best.violation is None else best.violation
-    failure = jnp.where(best.value == jnp.inf, int(Status.NO_FINITE_VALUE), int(Status.INFEASIBLE))
-    ran_out = (tally.status == int(Status.MAX_EVALS)) | (tally.status == int(Status.PATIENCE))
-    failed = ran_out & ((best.value == jnp.inf) | (violation > 0))
-    flat = (
-        ~tally.varied
-        & (tally.nfev > 1)
-        & (best.value < jnp.inf)
-        & (setup.box.least < setup.box.most).any()
-    )
-    status = jnp.where(failed, failure, tally.status)
-    history = timeline = None
-    if tally.history is not None:
-        slot = lax.iota(jnp.int32, setup.history_size)
-        latest = lax.cummax(jnp.where(tally.history.nit >= 0, slot, 0))
-        filled = jax.tree.map(lambda column: take(column, latest), tally.history)
-        stride = setup.history_stride
-        grid = jnp.where(slot < setup.max_evals // stride, (slot + 1) * stride, setup.max_evals)
-        history, timeline = filled.value, Timeline(grid, jnp.maximum(filled.nit, 0), filled.choice)
-    return Result(
-        x=setup.layout.unflatten(jnp.where(tally.nfev > 0, tally.best_x[:, 0], jnp.nan)),
-        fun=best.value,
-        nfev=tally.nfev,
-        njev=tally.njev,
-        nit=setup.policy.iterations(run.recalled, tally.steps),
-        status=status.astype(jnp.int32),
-        violation=violation,
-        n_nonfinite=tally.n_nonfinite,
-        flat=flat,
-        history=history,
-        timeline=timeline,
-    )
-
-
 def view(setup: Setup, run: Run, *place: Any) -> Search:
     """The search as a policy sees it, with the random stream of this step."""
     tally = run.tally
     search = Search(
-        box=setup.box,
+        box=setup.box if setup.chart is None else setup.chart.inner,
         stream=run.stream.fold(*place),
-        best_x=tally.best_x,
+        best_x=_inward(setup, tally.best_x),
         best=tally.best,
         nfev=tally.nfev,
         max_evals=setup.max_evals,
@@ -215,11 +190,18 @@ def view(setup: Setup, run: Run, *place: Any) -> Search:
         shows=setup.shows,
         n_points=setup.policy.n_points,
         n_starts=0 if setup.x0 is None else setup.x0.shape[1],
+        sizes=setup.sizes,
+        n_minima=setup.n_minima,
+        wants_agreement=setup.agreement is not None,
     )
     if tally.first_violation is None:
         return search
     left = jnp.maximum(1 - search.progress / _SLACK_SHARE, 0)
     return search.replace(slack=tally.first_violation * left**_SLACK_POWER)
+
+
+def _inward(setup: Setup, points: Array) -> Array:
+    return points if setup.chart is None else setup.chart.inward(points)
 
 
 def _count_before(live: Array) -> Array:
@@ -283,9 +265,16 @@ def _status(setup: Setup, tally: Tally, memory: Any) -> Array:
     if setup.x0 is not None:
         all_tried = tally.nfev >= setup.x0.shape[1]
         reached, stalled = reached & all_tried, stalled & all_tried
+    minima = setup.policy.minima(memory)
+    agreed = (
+        minima is not None
+        and setup.agreement is not None
+        and minima.are_agreed(tally.best, setup.agreement)
+    )
     status = jnp.int32(Status.RUNNING)
     for reason, holds in (
         (Status.PATIENCE, stalled),
+        (Status.AGREEMENT, agreed),
         (Status.MAX_EVALS, tally.nfev >= setup.max_evals),
         (Status.TARGET, reached),
         (Status.REFUSED, setup.policy.refuses(memory)),
@@ -297,8 +286,12 @@ def _status(setup: Setup, tally: Tally, memory: Any) -> Array:
 def _is_valid(setup: Setup) -> Array:
     box = setup.box
     whole = jnp.zeros(box.least.shape, bool) if box.integral is None else box.integral
-    overflows, inexact, coarse = precision_faults(box.least, box.most, whole, box.dtype)
+    overflows, inexact, coarse = precision_faults(
+        box.least, box.most, whole, box.dtype, setup.is_open
+    )
     valid = ((box.least <= box.most) & ~(overflows | inexact | coarse)).all() & setup.valid
     if setup.x0 is not None:
         valid &= (box.snap(jnp.clip(setup.x0, box.least, box.most)) == setup.x0).all()
+    if setup.chart is not None:
+        valid &= jnp.isfinite(setup.chart.inner.width).all()
     return valid & (setup.max_evals > 0) & (setup.patience > 0) & ~jnp.isnan(setup.target)

@@ -13,14 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxswarm.problem.layout import as_numbers, is_key, is_traced
+from jaxswarm.problem.losses import Loss
 
 MOST_EVALS = 2_000_000_000
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+_FITS = ("least_squares", "curve_fit")
+_BATCHES = ("minimize_batch", *_FITS)
+
+
 def _option(default: Any, *also_in: str) -> Any:
-    """A keyword of `minimize` and `minimize_batch`, and of the other calls named."""
-    return dataclasses.field(default=default, metadata={"calls": also_in})
+    """A keyword of `minimize`, of batches and fits, and of the other calls named."""
+    return _only(default, "minimize", *_BATCHES, *also_in)
+
+
+def _only(default: Any, *calls: str) -> Any:
+    return dataclasses.field(default=default, metadata={"calls": calls})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +42,8 @@ class Options:
     max_evals: int | None = _option(None, "init", "train")
     target: float | None = _option(None, "init", "train")
     patience: int | None = _option(None, "init", "train", "sweep")
+    agreement: int | str | None = _option(None, "init")
+    minima: int | None = _option(None, "init")
     x0: Any = _option(None, "init", "train")
     integrality: Any = _option(None, "init", "train")
     periodic: Any = _option(None, "init", "train")
@@ -49,14 +60,21 @@ class Options:
     history: bool | int = _option(False, "init")
     checkpoint: Any = _option(None)
     resume: bool = _option(False)
+    in_axes: Any = _only(None, *_BATCHES)
+    bounds_axes: Any = _only(None, *_BATCHES)
+    x0_axes: Any = _only("auto", *_BATCHES)
+    runs: int | None = _only(None, *_BATCHES)
+    devices: Any = _only(None, *_BATCHES)
+    # What a fit adds: how its residuals count, the evaluations that its errors need afterwards,
+    # and the rows that it cannot search.
+    loss: Loss | None = _only(None)
+    reserved_evals: int = _only(0)
+    skipped: Any = _only(None)
 
     @classmethod
     def names(cls, call: str) -> list[str]:
         """The keywords that a call takes."""
-        fields = dataclasses.fields(cls)
-        return [
-            f.name for f in fields if call.startswith("minimize") or call in f.metadata["calls"]
-        ]
+        return [f.name for f in dataclasses.fields(cls) if call in f.metadata["calls"]]
 
     @classmethod
     def of(cls, call: str, keywords: Mapping[str, Any], own: Iterable[str] = ()) -> Options:
@@ -64,9 +82,18 @@ class Options:
         names = cls.names(call)
         for name in sorted(keywords.keys() - {*names, *own}):
             fault = f"got an unexpected keyword argument {name!r}"
-            fault = f"cannot honour {name}" if name in cls.names("minimize") else fault
+            fault = f"cannot honour {name}" if name in cls.names("minimize_batch") else fault
             raise TypeError(f"{call} {fault}; it takes {', '.join([*names, *own])}")
         return cls(**{name: keywords[name] for name in names if name in keywords})
+
+    @property
+    def is_batch(self) -> bool:
+        mapped = self.in_axes, self.bounds_axes, self.runs, self.mapped_x0_axes
+        return any(each is not None for each in mapped) or isinstance(self.policy, list | tuple)
+
+    @property
+    def mapped_x0_axes(self) -> Any:
+        return None if isinstance(self.x0_axes, str) and self.x0_axes == "auto" else self.x0_axes
 
     def check_modes(self) -> None:
         for name in ("callback", "features"):

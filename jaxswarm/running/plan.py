@@ -27,9 +27,11 @@ class Plan:
     @classmethod
     def of(cls, job: Job, policies: list[Any], runs: int | None) -> Plan:
         stacked = _stack(policies, job.setup) if policies else None
-        plan = cls(job, stacked, (len(policies) or None, job.arguments.n_rows, runs))
+        plan = cls(job, stacked, (len(policies) or None, job.n_rows, runs))
         if not plan.shape:
-            raise ValueError("minimize_batch needs runs=, or args with in_axes= to map over")
+            raise ValueError(
+                "a batch needs runs=, or rows to map over by in_axes=, bounds_axes= or x0_axes="
+            )
         if plan.total > MOST_SEARCHES:
             raise ValueError(
                 f"runs and rows make {plan.total:,} searches; at most {MOST_SEARCHES:,}"
@@ -60,11 +62,10 @@ class Plan:
         return Ticket(policy, row, run, {})
 
     def setup_of(self, ticket: Ticket) -> Setup:
+        setup = self.job.setup_of(ticket.row)
         if self.policies is None:
-            return self.job.setup
-        return self.job.setup.replace(
-            policy=jax.tree.map(lambda a: a[ticket.policy], self.policies)
-        )
+            return setup
+        return setup.replace(policy=jax.tree.map(lambda a: a[ticket.policy], self.policies))
 
 
 def _stack(policies: list[Any], setup: Setup) -> Any:

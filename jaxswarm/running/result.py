@@ -6,10 +6,11 @@ import collections
 import enum
 from typing import Any
 
+import jax
 import numpy as np
 from flax import struct
 
-from jaxswarm.problem.layout import is_traced
+from jaxswarm.problem.layout import is_traced, named_entries
 
 
 class Status(enum.IntEnum):
@@ -24,6 +25,9 @@ class Status(enum.IntEnum):
     INFEASIBLE = 6
     INVALID_INPUT = 7
     REFUSED = 8
+    AGREEMENT = 9
+    UNBOUNDED = 10
+    TOO_FEW_READINGS = 11
 
 
 _MESSAGES = {
@@ -36,7 +40,11 @@ _MESSAGES = {
     Status.INFEASIBLE: "No feasible point was found; x is the least infeasible.",
     Status.INVALID_INPUT: "Nothing was evaluated: bounds, x0, seed or a limit is invalid.",
     Status.REFUSED: "The policy is undefined for this objective's negative values.",
+    Status.AGREEMENT: "Enough independent starts reached the best value.",
+    Status.UNBOUNDED: "x ran to the far end of an open side; there may be no minimum.",
+    Status.TOO_FEW_READINGS: "Nothing was fitted: there are fewer readings than parameters.",
 }
+_COLUMNS = ("fun", "success", "message", "violation", "nfev", "njev", "nit", "n_nonfinite")
 _FLAT = " Every point had the same value, so x is arbitrary: does fun depend on x?"
 
 
@@ -46,6 +54,16 @@ class Timeline(struct.PyTreeNode):
     nfev: Any  # An even grid of evaluations, up to max_evals.
     nit: Any
     choice: Any  # An index into the policy's `choices`, or -1.
+
+
+class LocalMinima(struct.PyTreeNode):
+    """Distinct minima along an axis after the batch's, best first.
+
+    A batch, or a search inside `jax.jit`, fills the places that are left with NaN and infinity.
+    """
+
+    x: Any
+    fun: Any
 
 
 class Result(struct.PyTreeNode):
@@ -60,6 +78,7 @@ class Result(struct.PyTreeNode):
         n_nonfinite: How many evaluations were NaN or infinite.
         flat: Whether several points were evaluated, and all had the same finite value.
         history: The best feasible value in the first `timeline.nfev` evaluations, if asked for.
+        minima: The best distinct local minima, if asked for.
     """
 
     x: Any
@@ -73,11 +92,13 @@ class Result(struct.PyTreeNode):
     flat: Any = False
     history: Any = None
     timeline: Timeline | None = None
+    minima: LocalMinima | None = None
 
     @property
     def success(self) -> Any:
         """Whether `x` has a finite value and is feasible."""
-        return (self.fun < np.inf) & (self.violation == 0) & (self.status != int(Status.REFUSED))
+        sound = (self.status != int(Status.REFUSED)) & (self.status != int(Status.UNBOUNDED))
+        return (self.fun < np.inf) & (self.violation == 0) & sound
 
     @property
     def message(self) -> Any:
@@ -85,13 +106,36 @@ class Result(struct.PyTreeNode):
         texts = [[_MESSAGES[status] + note for status in Status] for note in ("", _FLAT)]
         return np.array(texts, object)[np.asarray(self.flat, int), np.asarray(self.status)]
 
+    def trimmed(self) -> Result:
+        """One search's result without the unfilled places of its minima."""
+        if self.minima is None or is_traced(self):
+            return self
+        found = int(np.isfinite(self.minima.fun).sum())
+        return self.replace(minima=jax.tree.map(lambda leaf: leaf[:found], self.minima))
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each search, and a column for each variable."""
+        import pandas
+
+        figures = {name: getattr(self, name) for name in _COLUMNS}
+        variables = {f"x.{n}" if n in figures else n: a for n, a in self._variables().items()}
+        shape = np.shape(self.fun)
+        index = pandas.MultiIndex.from_product(map(range, shape)) if len(shape) > 1 else None
+        return pandas.DataFrame({n: np.ravel(a) for n, a in (variables | figures).items()}, index)
+
+    def _variables(self) -> dict[str, Any]:
+        return named_entries(self.x, np.ndim(self.fun))
+
+    def _outcome(self) -> str:
+        counts = collections.Counter(np.ravel(self.message).tolist())
+        tally = "; ".join(f"{n:,} x {text.rstrip('.')}" for text, n in counts.items())
+        return tally if np.ndim(self.status) else self.message
+
     def summary(self) -> str:
         """The text that printing a result shows."""
         if is_traced(self) or not hasattr(self.status, "__array__"):
             return f"Result(x={self.x}, fun={self.fun}, ...)"
-        counts = collections.Counter(np.ravel(self.message).tolist())
-        tally = "; ".join(f"{n:,} x {text.rstrip('.')}" for text, n in counts.items())
-        fields = {"message": tally if np.ndim(self.status) else self.message}
+        fields = {"message": self._outcome()}
         for name in ("success", "fun", "x", "violation", "nfev", "njev", "nit", "n_nonfinite"):
             fields[name] = getattr(self, name)
         with np.printoptions(threshold=24, edgeitems=3, linewidth=86):

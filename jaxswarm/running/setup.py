@@ -10,31 +10,51 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxswarm.core.box import Box
-from jaxswarm.core.policy import Policy
+from jaxswarm.core.policy import FEW_VARIABLES, Policy
 from jaxswarm.files.policies import resolve_policy
-from jaxswarm.problem.bounds import make_box, round_up
-from jaxswarm.problem.layout import Layout, as_numbers, is_traced
+from jaxswarm.problem.bounds import Limits
+from jaxswarm.problem.boxes import make_box
+from jaxswarm.problem.layout import as_numbers, is_traced
+from jaxswarm.problem.precision import round_up
 from jaxswarm.running.options import MOST_EVALS, Options, read_count, read_seed
-from jaxswarm.running.state import Setup
+from jaxswarm.running.state import Row, Setup
 
-MOST_HISTORY = 1_000_000
+MOST_HISTORY, MOST_MINIMA = 1_000_000, 1000
 _DEFAULT_HISTORY = 10_000
 
 
-def make_setup(limits: tuple[Layout, Any, Any], options: Options, dtype: np.dtype) -> Setup:
-    """Everything but the user's functions. Concrete inputs become NumPy arrays."""
-    layout, lower, upper = limits
-    box = make_box(layout, lower, upper, options.integrality, options.periodic, dtype)
+def make_setup(limits: Limits, options: Options, dtype: np.dtype) -> tuple[Setup, Row]:
+    """Everything but the user's functions, for the first row; and what each row has of its own.
+
+    Concrete inputs become NumPy arrays.
+    """
+    layout, skipped = limits.layout, options.skipped
+    limits = limits._replace(
+        lower=_without_skipped(limits.lower, 2, skipped),
+        upper=_without_skipped(limits.upper, 2, skipped),
+    )
+    box = make_box(limits, options.integrality, options.periodic, dtype, options.x0 is not None)
     default_evals = min(1000 * max(layout.dimension, 2), MOST_EVALS)
-    max_evals = read_count(options.max_evals, "max_evals", default_evals)
+    max_evals = read_count(options.max_evals, "max_evals", default_evals) - options.reserved_evals
     known_evals = None if is_traced(max_evals) else int(max_evals)
+    if known_evals is not None and known_evals < 1:
+        raise ValueError(
+            f"max_evals must be above the {options.reserved_evals} evaluations that the errors of "
+            "this fit take"
+        )
     policy = prepare_policy(options.policy, layout.dimension, known_evals or default_evals, dtype)
-    x0 = None if options.x0 is None else _read_starts(options.x0, limits, box)
-    if x0 is not None and known_evals is not None and x0.shape[1] > known_evals:
-        raise ValueError(f"x0 holds {x0.shape[1]} points, more than max_evals={known_evals}")
+    x0 = _read_starts(options, limits, box)
+    if x0 is not None and known_evals is not None and x0.shape[-1] > known_evals:
+        raise ValueError(f"x0 holds {x0.shape[-1]} points, more than max_evals={known_evals}")
+    own = [
+        array if array is not None and array.ndim == 3 else None
+        for array in (box.least, box.most, x0)
+    ]
+    rows = Row(*own, None if skipped is None else ~skipped)
     history_size, stride = _history_grid(options.history, max_evals, policy.n_points)
     seed, valid = read_seed(options.seed)
-    return Setup(
+    agreement, n_minima = _read_basins(options, policy)
+    setup = Setup(
         policy=policy,
         box=box,
         seed=seed,
@@ -46,8 +66,46 @@ def make_setup(limits: tuple[Layout, Any, Any], options: Options, dtype: np.dtyp
         history_stride=stride,
         layout=layout,
         history_size=history_size,
-        shows=frozenset({"integers"} if box.integral is not None else ()),
+        agreement=agreement,
+        n_minima=n_minima,
+        logarithmic=None if limits.logarithmic is None else limits.logarithmic[:, None],
+        is_open=limits.is_open and x0 is not None,
     )
+    shown = {
+        "integers": box.integral is not None,
+        "few variables": layout.dimension <= FEW_VARIABLES,
+    }
+    first = jax.tree.map(lambda leaf: leaf[0], rows._replace(valid=None))
+    return setup.of_row(first).showing(**shown), rows
+
+
+def _without_skipped(rows: Any, rank: int, skipped: Any) -> Any:
+    """Limits and starts that were worked out from no readings give way to another row's."""
+    if (
+        skipped is None
+        or is_traced((rows, skipped))
+        or rows.ndim < rank
+        or len(rows) != len(skipped)
+    ):
+        return rows
+    return (
+        rows[np.where(skipped, skipped.argmin(), np.arange(len(rows)))] if skipped.any() else rows
+    )
+
+
+def _read_basins(options: Options, policy: Policy) -> tuple[Any, int]:
+    """The `agreement` and `n_minima` of a setup."""
+    agreement = options.agreement
+    by_itself = isinstance(agreement, str) and agreement == "auto" and options.loss is not None
+    for name, given in ("agreement", None if by_itself else agreement), ("minima", options.minima):
+        if given is not None and not policy.keeps_minima:
+            raise ValueError(f"{name} needs a Portfolio, not {type(policy).__name__}")
+    if is_traced(options.minima):
+        raise TypeError("minima fixes the shape of the result, so it cannot be traced")
+    n_minima = int(read_count(options.minima, "minima", 0, MOST_MINIMA))
+    if by_itself:  # Being sure of the best minimum is no reason to stop looking for the others.
+        return np.int32(0) if policy.keeps_minima and n_minima <= 1 else None, n_minima
+    return None if agreement is None else read_count(agreement, "agreement", 0), n_minima
 
 
 def prepare_policy(policy: Any, dimension: int, max_evals: int, dtype: np.dtype) -> Policy:
@@ -83,25 +141,34 @@ def _read_target(target: Any, dtype: np.dtype) -> Any:
     return value.astype(dtype) if is_traced(value) else -round_up(-value, dtype)
 
 
-def _read_starts(x0: Any, limits: tuple[Layout, Any, Any], box: Box) -> Any:
-    layout, lower, upper = limits
-    points = layout.flatten_points(x0, "x0")
+def _read_starts(options: Options, limits: Limits, box: Box) -> Any:
+    """Shape (dimension, starts), after a first axis of rows if `x0` or the bounds have one."""
+    layout, axes = limits.layout, options.mapped_x0_axes
+    if options.x0 is None:
+        if axes is not None:
+            raise ValueError("x0_axes needs x0")
+        return None
+    points = _without_skipped(layout.flatten_points(options.x0, "x0", axes), 3, options.skipped)
+    points, lower, upper = points.swapaxes(-1, -2), limits.lower[..., None], limits.upper[..., None]
+    if points.ndim == lower.ndim == 3 and len(points) != len(lower):
+        raise ValueError(f"x0 has {len(points)} rows, but bounds has {len(lower)}")
     if is_traced((points, lower)):
-        starts = points.T.astype(box.dtype)
+        starts = points.astype(box.dtype)
         # A start on a wall as the user wrote it may lie one rounding outside the box.
         inside = jnp.clip(starts, box.least, box.most)
         near = abs(starts - inside) <= 2 * float(np.finfo(box.dtype).eps) * abs(inside)
         return jnp.where(near, inside, starts)
     # A float32 result may rest on a fixed variable's limit as float32 rounds it.
-    inside = ((lower <= points) & (points <= upper)) | (points == box.least.T)
-    whole = True if box.integral is None else ~box.integral.T | (points == np.round(points))
-    for row, index in np.argwhere(~(inside & whole))[:1]:
+    inside = (((lower <= points) & (points <= upper)) | (points == box.least)) & np.isfinite(points)
+    whole = True if box.integral is None else ~box.integral | (points == np.round(points))
+    for place in map(tuple, np.argwhere(~(inside & whole))[:1]):
+        value, low, high = (array[place] for array in np.broadcast_arrays(points, lower, upper))
         raise ValueError(
-            f"x0 has {layout.describe(index)} = {points[row, index]}, which must be "
-            f"{'inside' if not inside[row, index] else 'a whole number in'} its bounds "
-            f"({lower[index]}, {upper[index]})"
+            f"x0 has {layout.describe(place[-2])} = {value}{f' in row {place[0]}' * (len(place) > 2)}, "
+            f"which must be {'a whole number in' if inside[place] else 'inside'} its bounds "
+            f"({low}, {high})"
         )
-    return np.clip(points.T.astype(box.dtype), box.least, box.most)
+    return np.clip(points.astype(box.dtype), box.least, box.most)
 
 
 def _history_grid(history: Any, max_evals: Any, per_step: int) -> tuple[int, Any]:

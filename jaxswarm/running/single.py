@@ -15,7 +15,9 @@ from jaxswarm.problem.traced import TracedObjective
 from jaxswarm.problem.workers import open_workers
 from jaxswarm.running import loop
 from jaxswarm.running.checkpoints import Opened, open_job
+from jaxswarm.running.conclusion import conclude
 from jaxswarm.running.identity import Witness
+from jaxswarm.running.job import Job
 from jaxswarm.running.options import Options, shows_options
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.progress import progress_bar
@@ -33,7 +35,8 @@ def minimize(fun: Callable[..., Any], bounds: Any, **options: Any) -> Result:
     Args:
         fun: Takes one point and then `*args`, and returns a scalar.
         bounds: `(low, high)` pairs, a dict of such pairs, `scipy.optimize.Bounds` or
-            `jaxswarm.Bounds`. `fun` and `Result.x` use the same structure.
+            `jaxswarm.Bounds`. `fun` and `Result.x` use the same structure. A `Float` stands
+            wherever a pair does. With `x0`, a limit may be None or infinite.
         policy: A `Policy`, a shipped policy's name, or the path of a saved one.
         args: Data for `fun`. New values never recompile.
         seed: An integer or a JAX key.
@@ -41,6 +44,8 @@ def minimize(fun: Callable[..., Any], bounds: Any, **options: Any) -> Result:
             least 2,000.
         target: Stop at a feasible value this low.
         patience: Stop after this many evaluations without improvement.
+        agreement: Stop once this many independent starts have reached the best value.
+        minima: How many distinct local minima to keep in `Result.minima`.
         x0: One starting point, or several along a first axis.
         integrality: A mask, shaped like a point, of the whole-numbered variables.
         periodic: A mask of the variables that wrap around.
@@ -65,22 +70,27 @@ def minimize(fun: Callable[..., Any], bounds: Any, **options: Any) -> Result:
     >>> [round(float(value), 2) for value in result.x]
     [1.0, 1.0, 1.0]
     """
-    opened = open_job(fun, bounds, Options.of("minimize", options), _KIND)
+    return search_once(fun, bounds, Options.of("minimize", options))[1]
+
+
+def search_once(fun: Callable[..., Any], bounds: Any, options: Options) -> tuple[Job, Result]:
+    opened = open_job(fun, bounds, options, _KIND)
     job = opened.job
     with job.running():
         if job.objective is None:
-            return job.delivered(_search_in_python(opened))
-        if job.traced:
-            return run_compiled(whole_search, job.setup, job.objective)
-        stepper = CompiledStepper(job.setup, job.objective, _saved_run(opened))
-        return job.delivered(_drive(stepper, opened))
+            result = _search_in_python(opened)
+        elif job.traced:
+            return job, run_compiled(whole_search, job.setup, job.objective)
+        else:
+            result = _drive(CompiledStepper(job.setup, job.objective, _saved_run(opened)), opened)
+        return job, job.delivered(result).trimmed()
 
 
 def whole_search(setup: Setup, objective: TracedObjective) -> Result:
     # A search has no useful derivative, and its loop could not be reversed.
     setup, objective = jax.lax.stop_gradient((setup, objective))
     run = loop.advance(setup, loop.start(setup), functools.partial(objective.evaluate, {}))
-    return loop.conclude(setup, run)
+    return conclude(setup, run)
 
 
 def _saved_run(opened: Opened) -> Run | None:
@@ -112,7 +122,11 @@ def _drive(stepper: CompiledStepper | PythonStepper, opened: Opened) -> Result:
 
     def contents() -> dict[str, Any]:
         state = {"run": named_leaves(stepper.run), "under way": stepper.under_way}
-        return opened.description | state | {"spent": stepper.nfev}
+        return (
+            opened.description
+            | state
+            | {"spent": stepper.nfev, "sizes": tuple(stepper.setup.sizes)}
+        )
 
     bar = progress_bar(options.progress, int(job.setup.max_evals), "evals", stepper.nfev)
     with bar, opened.file.saving(contents):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,21 @@ from jax import Array
 
 from jaxswarm.core.archive import Archive
 from jaxswarm.core.box import Box
+from jaxswarm.core.chart import Chart
+from jaxswarm.core.evaluation import Sizes
 from jaxswarm.core.policy import Policy, static
 from jaxswarm.core.score import Score
 from jaxswarm.core.stream import Stream
 from jaxswarm.problem.layout import Layout, is_key
+
+
+class Row(NamedTuple):
+    """What each row of a batch may have for itself. None is what they share."""
+
+    least: Any = None
+    most: Any = None
+    x0: Any = None
+    valid: Any = None
 
 
 class Setup(struct.PyTreeNode):
@@ -27,12 +38,43 @@ class Setup(struct.PyTreeNode):
     max_evals: Array
     target: Array
     patience: Array
-    valid: Array  # False if a traced seed was negative.
+    valid: Array  # False if a traced seed was negative, or a fit has too few readings.
     history_stride: Array
     layout: Layout = struct.field(pytree_node=False)
     history_size: int = static(0)
     shows: frozenset[str] = static(frozenset())  # As in `Search`.
     tolerance: Array | None = None  # Of each equality, as a column.
+    agreement: Array | None = None  # 0 for as many starts as convince a fit.
+    n_minima: int = static(0)
+    sizes: Sizes = static(Sizes())
+    logarithmic: Array | None = None  # A mask, as a column.
+    is_open: bool = static(False)
+
+    @property
+    def chart(self) -> Chart | None:
+        """None where policies move in the user's own coordinates."""
+        if self.logarithmic is None and not self.is_open:
+            return None
+        start = self.x0[:, :1] if self.is_open and self.x0 is not None else None
+        return Chart(self.box, self.logarithmic, start)
+
+    def spread_points(self, count: int) -> Array:
+        """Fixed points across the box, or near the start where it is open."""
+        if (chart := self.chart) is None:
+            return self.box.spread_points(count)
+        return self.box.snap(chart.outward(chart.inner.spread_points(count)))
+
+    def of_row(self, row: Row) -> Setup:
+        least, most, x0, valid = (
+            shared if own is None else own
+            for own, shared in zip(row, (self.box.least, self.box.most, self.x0, True), strict=True)
+        )
+        valid = self.valid if valid is True else self.valid & valid
+        return self.replace(box=self.box.replace(least=least, most=most), x0=x0, valid=valid)
+
+    def sized(self, sizes: Sizes) -> Setup:
+        """The setup once it is known how many outputs the functions have."""
+        return self.replace(sizes=sizes).showing(residuals=sizes.residuals > 0)
 
     @property
     def constrained(self) -> bool:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxswarm.core.box import Box
+from jaxswarm.core.evaluation import Sizes
 from jaxswarm.files.leaves import named_leaves, restore_leaves
 from jaxswarm.files.storage import PathLike, load_tree, save_tree
 from jaxswarm.problem import precision
@@ -20,7 +21,9 @@ from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.state import Setup, State
 
 _KIND = "ask/tell state"
-_ARRAYS = ("seed", "x0", "max_evals", "target", "patience", "valid", "history_stride", "tolerance")
+_ARRAYS = ("seed", "x0", "max_evals", "target", "patience", "valid", "history_stride", "tolerance",
+ "agreement", "logarithmic")  # fmt: skip
+_SETTINGS = ("policy", "history_size", "n_minima", "is_open")
 
 
 def save_state(state: State, path: PathLike) -> None:
@@ -32,8 +35,8 @@ def save_state(state: State, path: PathLike) -> None:
     setup = state.setup
     point = setup.layout.unflatten(np.zeros(setup.layout.dimension, bool))
     contents = {
-        "setup": {name: getattr(setup, name) for name in ("policy", *_ARRAYS)}
-        | {"history_size": setup.history_size, "shows": sorted(setup.shows)},
+        "setup": {name: getattr(setup, name) for name in _SETTINGS + _ARRAYS}
+        | {"shows": sorted(setup.shows), "sizes": tuple(setup.sizes)},
         "box": named_leaves(setup.box),
         "narrow_box": named_leaves(state.narrow_box),
         "point": point if _is_plain(point) else None,
@@ -47,7 +50,7 @@ def load_state(path: PathLike, bounds: Any = None) -> State:
     saved = load_tree(path, _KIND)
     box = Box(**saved["box"])
     if bounds is not None:
-        layout = read_bounds(bounds)[0]
+        layout = read_bounds(bounds).layout
         if layout.dimension != box.dimension:
             raise ValueError(f"bounds has {layout.dimension} variables; {path} has {box.dimension}")
     elif saved["point"] is None:
@@ -56,7 +59,8 @@ def load_state(path: PathLike, bounds: Any = None) -> State:
         leaves, structure = jax.tree.flatten(saved["point"])
         layout = Layout(structure, tuple(leaf.shape for leaf in leaves))
     shows = frozenset(saved["setup"].pop("shows"))
-    setup = Setup(**saved["setup"], box=box, layout=layout, shows=shows)
+    sizes = Sizes(*saved["setup"].pop("sizes", ()))
+    setup = Setup(**saved["setup"], box=box, layout=layout, shows=shows, sizes=sizes)
     with precision.computing_in(box.dtype, precision.host_device(), before=False, after=False):
         new = run_compiled(first_state, setup, None)
         run, pending, asked = restore_leaves(

@@ -12,10 +12,12 @@ import numpy as np
 from jax import Array
 
 from jaxswarm.core.evaluation import Evaluation
+from jaxswarm.files.leaves import named_leaves, restore_leaves
 from jaxswarm.problem.jaxprs import uses
 from jaxswarm.problem.python import Journal, PythonObjective
 from jaxswarm.problem.traced import TracedObjective
 from jaxswarm.running import loop
+from jaxswarm.running.conclusion import conclude
 from jaxswarm.running.identity import Witness
 from jaxswarm.running.packing import Blocks, Packing
 from jaxswarm.running.programs import program_for, run_compiled
@@ -45,9 +47,17 @@ def first_run(setup: Setup, row: int = 0, run: int = 0, earlier: Tally | None = 
     return run_compiled(loop.start, setup, np.int32(row), np.int32(run), earlier)
 
 
+def regrown(setup: Setup, run: Run) -> Run:
+    """A search begun before the sizes of its outputs were known, with the memory that they allow."""
+    fresh = jax.device_get(first_run(setup))
+    shapes, old = {name: a.shape for name, a in named_leaves(fresh).items()}, named_leaves(run)
+    kept = {name: leaf for name, leaf in old.items() if shapes.get(name) == leaf.shape}
+    return restore_leaves(fresh, kept, "the search", fills=True)
+
+
 def advance(setup: Setup, run: Run, objective: TracedObjective, steps: Array) -> tuple[Run, Result]:
     run = loop.advance(setup, run, functools.partial(objective.evaluate, {}), steps)
-    return run, loop.conclude(setup, run)
+    return run, conclude(setup, run)
 
 
 class CompiledStepper:
@@ -77,7 +87,7 @@ class CompiledStepper:
         self.pace.took(int(steps), time.monotonic() - began)
 
     def result(self) -> Result:
-        return self.latest or run_compiled(loop.conclude, self.setup, self.run)
+        return self.latest or run_compiled(conclude, self.setup, self.run)
 
 
 def _hand_over(setup: Setup, run: Run, batch: Batch) -> tuple[Blocks, Array]:
@@ -138,16 +148,20 @@ class PythonStepper:
     def __init__(
         self, setup: Setup, objective: PythonObjective, args: Any, run: Run, under_way: Any = None
     ) -> None:
-        self.setup, self.objective, self.args = setup, objective, args
+        self.objective, self.args = objective, args
+        self._open(setup, run, under_way)
+
+    def _open(self, setup: Setup, run: Run, under_way: Any) -> None:
         points, journal = under_way or (None, {})
-        batch, self.fixed, packed, request = run_compiled(_open, setup, run, points)
-        self.packings = Packing.of(setup), Packing.of((run, batch))
-        self.now = now = _Moment.of(packed, request, int(run.tally.nfev))
-        self.program: Any = None
+        batch, fixed, packed, request = run_compiled(_open, setup, run, points)
+        now = _Moment.of(packed, request, int(run.tally.nfev))
         for name, done in journal.items():  # A new budget may have changed how many are live.
             now.journal[name] = {
                 i: out for i, out in done.items() if i >= 0 or len(out) == len(now.points)
             }
+        self.program: Any = None
+        packings = Packing.of(setup), Packing.of((run, batch))
+        self.setup, self.fixed, self.packings, self.now = setup, fixed, packings, now
 
     @property
     def run(self) -> Run:
@@ -177,6 +191,12 @@ class PythonStepper:
     def advance(self, single_step: bool) -> None:
         now = self.now
         evaluation = self.objective.evaluate(now.points, self.args, now.journal)
+        if evaluation.sizes != self.setup.sizes:
+            if any(self.setup.sizes) and now.nfev:
+                raise ValueError("fun and constraints must return as many values at every point")
+            setup = self.setup.sized(evaluation.sizes)
+            self._open(setup, regrown(setup, self.run), self.under_way)
+            now = self.now
         inputs = self.fixed, now.packed, scatter(evaluation, now.live, now.points.dtype)
         if self.program is None:
             self.program = program_for(_tell_and_ask, *inputs, packings=self.packings, alone=True)
@@ -184,4 +204,4 @@ class PythonStepper:
         self.now = _Moment.of(packed, request, now.nfev + len(now.points))
 
     def result(self) -> Result:
-        return run_compiled(loop.conclude, self.setup, self.run)
+        return run_compiled(conclude, self.setup, self.run)

@@ -28,6 +28,11 @@ SCHEDULE = (
 # With both integers and constraints, and this many evaluations a variable, this beats the network.
 INTEGER_SCHEDULE = (*["differential"] * 5, *["small local cloud"] * 7)
 _INTEGER_BUDGET = 1500
+# Weights that were trained without a move cannot judge it, so its problems follow a schedule.
+_SPECIALISTS = {
+    "least squares": (*["least squares"] * 8, "small cloud", *["least squares"] * 2, "small local cloud"),
+}  # fmt: skip
+_MANY_STARTS = (*["multistart"] * 4, "small cloud", "descent") * 2
 _HIDDEN = (64, 64)
 _BARRED = -1e9
 
@@ -131,19 +136,36 @@ class Controller(LearnedPolicy):
         own = (move.report_name for move in self.allowed)
         return _distinct(*features.reports_in(self.inputs), "flock", *own)
 
+    def usable(self, shows: frozenset[str]) -> list[Move]:
+        """The moves whose needs are met, and that no other among those replaces."""
+        able = [move for move in self.allowed if move.needs <= shows]
+        able = [move for move in able if not any(move.name in each.replaces for each in able)]
+        plan = self._specialist_plan([move.name for move in able])
+        return [move for move in able if not plan or move.name in plan]
+
+    def _specialist_plan(self, usable: Sequence[str]) -> list[str]:
+        unscored = set(usable) - set(self.outputs) if self.controller == "learned" else ()
+        plan = next((plan for name, plan in _SPECIALISTS.items() if name in unscored), ())
+        return [name for name in plan if name in usable]
+
     def observation(self, record: features.Record, move: Array, search: Search) -> Array:
         """The features that `inputs` names."""
         names = features.feature_names(self.choices, self.reports)
-        observation = features.observe(record, move, search)
+        usable = {move.name for move in self.usable(search.shows)}
+        observation = features.observe(record, move, [n in usable for n in self.choices], search)
         if names == self.inputs:
             return observation
         return take(observation, jnp.asarray([names.index(name) for name in self.inputs]))
 
     def pick(self, observation: Array, search: Search) -> Array:
         """The index in `choices` of the move that has the next turn."""
-        usable = [move.name for move in self.allowed if move.needs <= search.shows]
+        usable = [move.name for move in self.usable(search.shows)]
         if self.controller == "schedule":
-            return self._scheduled([n for n in self.schedule if n in usable] or usable, observation)
+            return self._scheduled(self._among(usable, self.schedule) or usable, observation)
+        if special := self._specialist_plan(usable):
+            return self._scheduled(special, observation)
+        if (search.n_minima or search.wants_agreement) and "multistart" in usable:
+            return self._scheduled(self._among(usable, _MANY_STARTS), observation)
         drawn = search.stream.categorical("move", self._logits(observation, usable))
         plan = self.integer_schedule if self.controller == "learned" and not self.explores else ()
         if not ({"integers", "constraints"} <= search.shows and plan and set(plan) <= set(usable)):
@@ -158,16 +180,27 @@ class Controller(LearnedPolicy):
             raise ValueError(f'only controller="learned" can be trained, not {self.controller!r}')
         return distrax.Categorical(self._logits(observation, [m.name for m in self.allowed]))
 
+    def _standing_for(self, name: str) -> list[str]:
+        return [name, *(move.name for move in self.allowed if name in move.replaces)]
+
+    def _among(self, usable: Sequence[str], schedule: Sequence[str]) -> list[str]:
+        """The schedule with each move, or what replaces it, that is usable."""
+        return [each for name in schedule for each in self._standing_for(name) if each in usable]
+
     def _logits(self, observation: Array, usable: Sequence[str]) -> Array:
         choices = self.choices
         barred = np.where([name in usable for name in choices], 0, _BARRED).astype(np.float32)
+        flags = [f"usable: {name}" for name in choices]
+        if set(flags) <= set(self.inputs):  # Training sees the observation alone.
+            shown = observation[..., np.array([self.inputs.index(flag) for flag in flags])]
+            barred = barred + np.float32(_BARRED) * (1 - shown)
         if self.controller == "random":
             return jnp.broadcast_to(barred, (*observation.shape[:-1], len(choices)))
         scores: Any = self._network.apply({"params": self.params}, observation)
         unscored = [(0, 0)] * (scores.ndim - 1) + [(0, len(choices) - len(self.outputs))]
         scores = jnp.pad(scores, unscored)
-        place = self._scheduled(self.schedule, observation)[..., None]
-        scheduled = place == np.arange(len(choices), dtype=np.int32)
+        stands_for = [[each in self._standing_for(name) for each in choices] for name in choices]
+        scheduled = jnp.asarray(stands_for)[self._scheduled(self.schedule, observation)]
         if self.explores:
             return scores + barred + np.float32(self.lean) * scheduled
         lean = np.float32(self.lean + self.further_lean)

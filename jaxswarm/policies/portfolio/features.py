@@ -27,7 +27,7 @@ _NAMES = (
     "barren: {move}", "age: {report}", "lasted: {report}", "restarts: {report}",
     "first own: {report}", "second own: {report}", "third own: {report}", "last move: {move}",
     "dimension", "has gradient", "has constraints", "has equalities", "has integers", "float32",
-    "infeasible", "opening", "endgame", "progress",
+    "infeasible", "opening", "endgame", "progress", "usable: {move}",
 )  # fmt: skip
 
 
@@ -92,7 +92,7 @@ class Record(struct.PyTreeNode):
         )
 
 
-def observe(record: Record, move: Array, search: Search) -> Array:
+def observe(record: Record, move: Array, usable: Sequence[bool], search: Search) -> Array:
     """Every feature, scaled to lie near [-1, 1].
 
     A depth is a difference of values over the first values' range, as log10(depth) / 6 + 1. A
@@ -138,6 +138,7 @@ def observe(record: Record, move: Array, search: Search) -> Array:
             jnp.asarray([math.log(dimension / 8), *map(float, shown), float(dtype == jnp.float32)]),
             jnp.stack([record.violation > 0, move < 0, search.progress > _ENDGAME]),
             4 * search.progress[None] - 2,
+            jnp.asarray(usable),
         ],
         dtype=jnp.float32,
     )

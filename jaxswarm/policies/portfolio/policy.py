@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxswarm.core.minima import Minima
 from jaxswarm.core.policy import SLOPES, Decision, Feedback, Proposal, Search
 from jaxswarm.core.stages import Stage, Staging
 from jaxswarm.moves.common import when
@@ -20,6 +21,7 @@ from jaxswarm.policies.portfolio.roster import OPENING, Kin, Memories, Roster, l
 
 MOST_PARTICLES = 1024  # A large cloud ranks eight swarms by comparing every pair.
 _GENEROUS_BUDGETS = (6000, 40_000)  # Evaluations a variable from which the swarm doubles.
+_REMEMBERED_MINIMA, _MOST_DIMENSIONS_TO_REMEMBER = 6, 1000
 # What is due before the next step.
 _NOTHING, _ENTRY, _DECISION = range(3)
 
@@ -30,6 +32,8 @@ class PortfolioMemory(struct.PyTreeNode):
     move: Array  # An index into `choices`, or OPENING.
     turn_ends: Array
     due: Array
+    minima: Minima
+    arrived: Array  # Whether an attempt has ended that `minima` does not know of yet.
 
 
 class Portfolio(Controller):
@@ -38,6 +42,7 @@ class Portfolio(Controller):
     `load_policy("portfolio")` is trained, and is the default policy. `Controller` has the settings.
     """
 
+    keeps_minima: ClassVar[bool] = True
     lane_bytes: ClassVar[int] = 2**13  # Many of its steps are of one point.
 
     def prepare(self, dimension: int, max_evals: int) -> Self:
@@ -55,7 +60,7 @@ class Portfolio(Controller):
         return generosity * 2 * math.ceil(2 + 1.5 * math.log(max(dimension, 3)))
 
     def slopes(self, shows: frozenset[str]) -> frozenset[str]:
-        wanted = (move.needs | move.uses for move in self.allowed if move.needs <= shows)
+        wanted = (move.needs | move.uses for move in self.usable(shows))
         return SLOPES & frozenset().union(*wanted)
 
     def archive_size(self, search: Search) -> int:
@@ -66,7 +71,12 @@ class Portfolio(Controller):
         opening = jnp.maximum(search.nfev + SWARMS * self.size, search.n_starts)
         record = Record.blank(search, len(self.choices), len(self.reports))
         memories = self._roster(search).init(search)
-        return PortfolioMemory(memories, record, jnp.int32(OPENING), opening, jnp.int32(_NOTHING))
+        remembered = (
+            _REMEMBERED_MINIMA if search.box.dimension <= _MOST_DIMENSIONS_TO_REMEMBER else 1
+        )
+        minima = Minima.empty(max(remembered, search.n_minima), search.best_x, search.best)
+        move, due = jnp.int32(OPENING), jnp.int32(_NOTHING)
+        return PortfolioMemory(memories, record, move, opening, due, minima, jnp.bool_(False))
 
     def ask(self, memory: PortfolioMemory, search: Search) -> Proposal:
         return self._ask(self._roster(search), memory, search)
@@ -82,6 +92,9 @@ class Portfolio(Controller):
     def choice(self, memory: PortfolioMemory) -> Array:
         return memory.move
 
+    def minima(self, memory: PortfolioMemory) -> Minima:
+        return memory.minima
+
     def staging(self, search: Search, split: bool) -> Staging:
         """A stage for each mode of each kin of moves, and then one for decisions."""
         if (type(self).ask, type(self).tell) != (Portfolio.ask, Portfolio.tell):
@@ -93,9 +106,13 @@ class Portfolio(Controller):
         for kin in roster.kins[1:]:
             firsts.append(len(stages))
             for mode in kin.modes(search):
-                stage = self._stage(mode, functools.partial(_enter, mode))
+                stage = self._stage(mode, functools.partial(_book_and_enter, mode))
                 stages.append(stage._replace(phase=functools.partial(_phase, mode), opens=False))
-        stages.append(Stage(unsettled=_is_due, settle=lambda *state: self._decide(*state)[0]))
+
+        def decide(memory: PortfolioMemory, search: Search) -> PortfolioMemory:
+            return self._decide(_book(roster, memory, search), search)[0]
+
+        stages.append(Stage(unsettled=_is_due, settle=decide))
 
         def stage_of(memory: PortfolioMemory) -> Array:
             stage = jnp.int32(0)
@@ -107,7 +124,10 @@ class Portfolio(Controller):
         return Staging(tuple(stages), stage_of, lambda memory: memory.move - OPENING)
 
     def _roster(self, search: Search) -> Roster:
-        return Roster(self.allowed, self.choices, search)
+        if not (moves := self.usable(search.shows)):
+            needs = {move.name: sorted(move.needs) for move in self.allowed}
+            raise ValueError(f"this problem shows none of what the moves need: {needs}")
+        return Roster(moves, self.choices)
 
     def _stage(self, movers: Roster | Kin, settle: Any) -> Stage:
         ask, tell = (functools.partial(step, movers) for step in (self._ask, self._tell))
@@ -119,15 +139,18 @@ class Portfolio(Controller):
     def _tell(
         self, movers: Roster | Kin, memory: PortfolioMemory, feedback: Feedback, search: Search
     ) -> PortfolioMemory:
+        search = search.replace(minima=memory.minima)
         memories = movers.tell(memory.move, memory.moves, feedback, search)
-        due = jnp.where(movers.finished(memory.move, memories), _ENTRY, jnp.int32(_NOTHING))
+        arrived = jnp.bool_(movers.finished(memory.move, memories))
+        due = jnp.where(arrived, _ENTRY, jnp.int32(_NOTHING))
         due = jnp.where(search.nfev >= memory.turn_ends, _DECISION, due)
-        return memory.replace(moves=memories, due=due)
+        return memory.replace(moves=memories, due=due, arrived=arrived)
 
     def _settle(self, memory: PortfolioMemory, search: Search) -> tuple[PortfolioMemory, Array]:
         """The memory with nothing due, and the observation behind any decision."""
 
         def settle(state: tuple[PortfolioMemory, Array]) -> tuple[PortfolioMemory, Array]:
+            state = _book(self._roster(search), state[0], search), state[1]
             memory, observation = when(
                 state[0].due == _DECISION, lambda state: self._decide(state[0], search), state
             )
@@ -156,8 +179,19 @@ def _is_due(memory: PortfolioMemory) -> Array:
     return memory.due != _NOTHING
 
 
+def _book(movers: Roster | Kin, memory: PortfolioMemory, search: Search) -> PortfolioMemory:
+    book = functools.partial(movers.booked, memory.move, memory.moves, search=search)
+    return memory.replace(
+        minima=when(memory.arrived, book, memory.minima), arrived=jnp.bool_(False)
+    )
+
+
+def _book_and_enter(kin: Kin, memory: PortfolioMemory, search: Search) -> PortfolioMemory:
+    return _enter(kin, _book(kin, memory, search), search)
+
+
 def _enter(movers: Roster | Kin, memory: PortfolioMemory, search: Search) -> PortfolioMemory:
-    memories = movers.enter(memory.move, memory.moves, search)
+    memories = movers.enter(memory.move, memory.moves, search.replace(minima=memory.minima))
     return memory.replace(moves=memories, due=jnp.int32(_NOTHING))
 
 

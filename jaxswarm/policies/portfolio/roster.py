@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from jaxswarm.core.minima import Minima
 from jaxswarm.core.policy import Feedback, Proposal, Search, static
 from jaxswarm.moves.common import when
 from jaxswarm.moves.flock import FlockMove
@@ -89,20 +90,22 @@ class Kin:
     def finished(self, index: Array, memories: Memories) -> Array | bool:
         return self.move(index).finished(memories[self.memory_name]) & (index != OPENING)
 
+    def booked(self, index: Array, memories: Memories, minima: Minima, search: Search) -> Minima:
+        """The minima with the end of this move's attempt."""
+        arrival = self.move(index).arrival(memories[self.memory_name], search)
+        return minima if arrival is None else minima.add(arrival, search.box, search.n_minima)
+
     def _with(self, memory: Any, memories: Memories) -> Memories:
         return memories | {self.memory_name: memory}
 
 
 class Roster:
-    """Holds the opening, and those of `moves` whose needs the search meets."""
+    """Holds the opening, and the moves that are usable."""
 
-    def __init__(self, moves: Sequence[Move], choices: Sequence[str], search: Search) -> None:
+    def __init__(self, moves: Sequence[Move], choices: Sequence[str]) -> None:
         self.moves = {OPENING: FlockMove("opening")} | {
-            choices.index(move.name): move for move in moves if move.needs <= search.shows
+            choices.index(move.name): move for move in moves
         }
-        if len(self.moves) == 1:
-            needs = {move.name: sorted(move.needs) for move in moves}
-            raise ValueError(f"this problem shows none of what the moves need: {needs}")
         grouped: dict[Any, dict[int, Move]] = {}
         for index, move in self.moves.items():
             likeness = type(move), move.memory_name, jax.tree.structure(move.replace(name=""))
@@ -162,6 +165,13 @@ class Roster:
     def finished(self, index: Array, memories: Memories) -> Array:
         each = [kin.has(index) & kin.finished(index, memories) for kin in self.kins[1:]]
         return functools.reduce(jnp.logical_or, each)
+
+    def booked(self, index: Array, memories: Memories, minima: Minima, search: Search) -> Minima:
+        for kin in self.kins[1:]:
+            if type(kin.first).arrival is not Move.arrival:
+                book = functools.partial(kin.booked, index, memories, search=search)
+                minima = when(kin.has(index), book, minima)
+        return minima
 
     def report(self, index: Array, memories: Memories, search: Search) -> Array:
         def of(kin: Kin) -> Array:
