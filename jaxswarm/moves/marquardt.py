@@ -9,8 +9,8 @@ from flax import struct
 from jax import Array, lax
 
 from jaxswarm.core.minima import USUAL_AGREEMENT
-from jaxswarm.core.policy import Search
-from jaxswarm.core.score import Score, select
+from jaxswarm.core.policy import Feedback, Search
+from jaxswarm.core.score import Score, select, take
 from jaxswarm.moves import common, linalg
 from jaxswarm.moves.walk import Point, Verdict, WalkMove
 
@@ -24,7 +24,9 @@ _PATIENCE, _MOST_FAILURES = 4, 8
 _LAGS, _NOISE_BELOW, _STRUCTURE_ABOVE = 4, 9.5, 20
 _EXACT_FROM = 0.02  # The share of the residuals that rounding explains, in an exact fit.
 _DEGENERATE_BELOW = 0.6  # A power of the rounding unit, for the least pivot.
-_AGREEMENT_ON_NOISE = 2
+# Starts that must agree: on noise, and on a misfit with a parameter that is idle or on a wall.
+_AGREEMENT_ON_NOISE, _AGREEMENT_IN_DOUBT = 2, 60
+_LEAST_PROMISE = 0.05
 
 
 class Model(struct.PyTreeNode):
@@ -66,6 +68,21 @@ class MarquardtMove(WalkMove):
 
     def n_outputs(self, search: Search) -> int:
         return search.sizes.residuals
+
+    def promise(self, feedback: Feedback, search: Search) -> Score:
+        """The least sum of squares on the line from the best candidate's residuals to each one's.
+
+        By value alone, a peak outside the data would beat one in the right place that is too tall.
+        """
+        assert feedback.evaluation is not None
+        score, leader = feedback.score, feedback.score.argbest()
+        value = take(score.value, leader)
+        residuals = feedback.evaluation.residuals * lax.rsqrt(value)
+        base = take(residuals, leader[None])
+        change = residuals - base
+        share = jnp.minimum((change * base).sum(0), 0) ** 2 / (change * change).sum(0)
+        promises = (share > _LEAST_PROMISE) & (score.value < jnp.inf)
+        return score.replace(value=jnp.where(promises, value * (1 - share), score.value))
 
     def begin(self, search: Search) -> Marquardt:
         box, zero = search.box, jnp.int32(0)
@@ -115,8 +132,11 @@ class MarquardtMove(WalkMove):
         structure = jnp.where(accepted, structure, state.structure)
         first_structure = jnp.where(first, structure, state.first_structure)
         is_noise = (structure < _NOISE_BELOW) & (first_structure > _STRUCTURE_ABOVE)
-        regular = pivots.min() > eps**_DEGENERATE_BELOW
-        convincing = jnp.where(is_noise & regular, _AGREEMENT_ON_NOISE, USUAL_AGREEMENT)
+        convincing = jnp.where(
+            ~(pivots.min() > eps**_DEGENERATE_BELOW),
+            jnp.where(is_noise, USUAL_AGREEMENT, _AGREEMENT_IN_DOUBT),
+            jnp.where(is_noise, _AGREEMENT_ON_NOISE, USUAL_AGREEMENT),
+        )
         verdict = Verdict(
             x=model.x,
             score=model.score,

@@ -5,22 +5,30 @@ from __future__ import annotations
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
 from jaxswarm.core.box import Box
 from jaxswarm.core.policy import Search
-from jaxswarm.core.score import Score, select
+from jaxswarm.core.score import Score, select, take
 from jaxswarm.moves import common
 from jaxswarm.moves.decades import Stretch
 
 _FIRST_INDEPENDENT = 3  # Attempts before any hop, since only these can agree.
-_REDRAWN = (0.1, 0.6)  # The share of the variables that a hop draws anew.
-_JITTERS = (0.003, 0.2)  # How far it moves the others, in widths of the box.
+_REDRAWN = (0.15, 0.6)  # The share of the variables that a hop draws anew.
+_JITTERS = (0.0003, 0.1)  # How far it moves the others, in widths of the box.
+# Odds that a hop draws a run of neighbouring variables, and that a candidate copies others.
+_RUN_ODDS, _COPY_ODDS = 0.6, 0.5
+_COPY_JITTER = 0.5  # The most, as a share of the value.
 
 
 class Start(struct.PyTreeNode):
-    """Candidates are the best point, with some variables drawn anew and the others shaken."""
+    """Candidates are the best point, with some variables drawn anew and the others shaken.
+
+    A model is often a sum of like terms, of which one has gone astray. So a hop favours a
+    run of variables, and tries the values of another term.
+    """
 
     drawn_anew: Array
     jitter: Array
@@ -32,25 +40,40 @@ class Start(struct.PyTreeNode):
 
     @classmethod
     def drawn(cls, search: Search, at_best: Array, hop_odds: Any, restarts: Array) -> Start:
-        stream = search.stream
-        hops = (stream.uniform("hops", ()) < hop_odds) & (restarts >= _FIRST_INDEPENDENT)
-        draws = stream.uniform("redrawn", search.best_x.shape)
-        share = jnp.maximum(common.log_uniform(search, "share", *_REDRAWN), draws.min())
+        dimension, (hop, block, place) = search.box.dimension, search.stream.uniform("hop", (3,))
+        hops = (hop < hop_odds) & (restarts >= _FIRST_INDEPENDENT)
+        run = (common.columns(dimension)[:, None] / np.float32(dimension) + place) % 1
+        draws = jnp.where(block < _RUN_ODDS, run, search.stream.uniform("redrawn", run.shape))
+        chosen = draws <= jnp.maximum(common.log_uniform(search, "share", *_REDRAWN), draws.min())
         # The best of the opening's uniform points is as independent as any later draw.
         opens = (restarts == 0) & (search.n_starts == 0)
         return cls(
-            drawn_anew=~at_best & (~hops | (draws <= share)),
+            drawn_anew=~at_best & (~hops | chosen),
             jitter=common.log_uniform(search, "jitter", *_JITTERS),
             is_independent=jnp.where(at_best, opens, ~hops),
         )
 
     def candidates(self, search: Search, stretch: Stretch) -> Array:
         """A swarm of them, in the stretch's coordinates."""
-        box, uniform = search.box, search.sample("candidates", search.n_points)
-        shaken = stretch.inward(box, search.best_x) + 2 * self.jitter * (
-            uniform - box.lower - box.width / 2
-        )
-        return jnp.where(self.drawn_anew, uniform, box.confine(shaken))
+        box, stream, count = search.box, search.stream, search.n_points
+
+        def hops(uniform: Array) -> Array:
+            shakes = 2 * box.relative(uniform - box.lower) - 1
+            shaken = stretch.inward(box, search.best_x) + self.jitter * box.width * shakes
+            source = (
+                common.columns(box.dimension)[:, None]
+                + 1
+                + stream.integers("source", (count,), max(box.dimension - 1, 1))
+            )
+            copy, reach = stream.uniform_pair("copy", (count,), box.dtype)
+            copied = take(search.best_x[:, 0], source % box.dimension) * (
+                1 + _COPY_JITTER * reach**2 * shakes
+            )
+            copies = (copy < _COPY_ODDS) & ~box.outside(copied)
+            drawn = jnp.where(copies, stretch.inward(box, box.confine(copied)), uniform)
+            return jnp.where(self.drawn_anew, drawn, box.confine(shaken))
+
+        return common.when(~self.is_independent, hops, search.sample("candidates", count))
 
 
 def known_end(

@@ -93,6 +93,10 @@ class WalkMove(Move):
     def n_outputs(self, search: Search) -> int:
         raise NotImplementedError
 
+    def promise(self, feedback: Feedback, search: Search) -> Score:
+        """How candidates for a start rank."""
+        return feedback.score
+
     def begin(self, search: Search) -> Any:
         """The method's state before its first point."""
         raise NotImplementedError
@@ -187,11 +191,11 @@ class WalkMove(Move):
             descended_to=jnp.where(led, search.best.value, walk.descended_to),
         )
         if self._only_scouts(search):
-            return _scouted(walk, feedback, search)
+            return self._scouted(walk, feedback, search)
         descend = functools.partial(self._descended, feedback=feedback, search=search)
         if self.exact:
             return descend(walk)
-        scout = functools.partial(_scouted, feedback=feedback, search=search)
+        scout = functools.partial(self._scouted, feedback=feedback, search=search)
         return lax.cond(walk.phase == _SCOUTING, scout, descend, walk)
 
     def finished(self, walk: Walk) -> Array:
@@ -230,6 +234,19 @@ class WalkMove(Move):
 
     def _only_scouts(self, search: Search) -> bool:
         return self.exact is False and not self._may_sense(search)
+
+    def _scouted(self, walk: Walk, feedback: Feedback, search: Search) -> Walk:
+        promise = self.promise(feedback, search)
+        winner = promise.argbest()
+        score = promise.take(winner)
+        point = walk.stretch.inward(search.box, take(feedback.points, winner[None]))
+        better = ~walk.trial_score.beats(score)
+        return walk.replace(
+            trial=jnp.where(better, point, walk.trial),
+            trial_score=select(better, score, walk.trial_score),
+            count=walk.count - 1,
+            phase=jnp.where(walk.count > 1, _SCOUTING, jnp.int32(_TRYING)),
+        )
 
     def _descended(self, walk: Walk, feedback: Feedback, search: Search) -> Walk:
         """Books a trial or some differences, and steps once the method has all that it needs."""
@@ -297,16 +314,3 @@ class WalkMove(Move):
 
 def _finite(slopes: Array) -> Array:
     return jnp.where(jnp.isfinite(slopes), slopes, 0)
-
-
-def _scouted(walk: Walk, feedback: Feedback, search: Search) -> Walk:
-    winner = feedback.score.argbest()
-    score = feedback.score.take(winner)
-    point = walk.stretch.inward(search.box, take(feedback.points, winner[None]))
-    better = ~walk.trial_score.beats(score)
-    return walk.replace(
-        trial=jnp.where(better, point, walk.trial),
-        trial_score=select(better, score, walk.trial_score),
-        count=walk.count - 1,
-        phase=jnp.where(walk.count > 1, _SCOUTING, jnp.int32(_TRYING)),
-    )
