@@ -19,11 +19,15 @@ import parts
 import real_cases
 import scipy.optimize
 import scipy.stats
-from regressions import REGRESSIONS
+from regressions import REGRESSIONS, Regression
 
 import jaxswarm
 
 DIGITS = 1e-4
+NIST = (
+    "BENNETT5 BOXBOD CHWIRUT1 CHWIRUT2 DANIWOOD ECKERLE4 ENSO GAUSS1 GAUSS2 GAUSS3 HAHN1 KIRBY2 "
+    "LANCZOS1 LANCZOS2 LANCZOS3 MGH09 MGH10 MGH17 MISRA1A MISRA1B MISRA1C MISRA1D NELSON RAT42 RAT43"
+).split()
 PEAK_BOUNDS = [(0, 5), (0, 10), (0.1, 2), (0, 5), (0, 10), (0.1, 2), (-1, 1), (-2, 2)]
 
 
@@ -162,6 +166,30 @@ def regressions(options):
         }
 
 
+def nist(options):
+    """NIST's regressions, which played no part in choosing the settings: share that reach the least"""
+    from sif2jax import cutest
+
+    with jax.enable_x64():
+        for name in [name for name in NIST if hasattr(cutest, name)][: options.problems]:
+            problem = getattr(cutest, name)()
+            residuals = jax.jit(lambda p, problem=problem: problem.constraint(p)[0])
+            ends = [
+                scipy.optimize.least_squares(residuals, start, x_scale="jac", max_nfev=10_000)
+                for start in (getattr(cutest, name)(y0_iD=i).y0 for i in problem.provided_y0s)
+            ]
+            known = min(ends, key=lambda end: end.cost)
+            truth, row = Regression(None, known.x, (0, 0), 0), {"problem": name}
+            for kind, box in ("tenfold", truth.tenfold_box()), ("decades", truth.decades_box()):
+                fits = jaxswarm.least_squares(residuals, box, runs=options.runs)
+                enough = (1 + DIGITS) * min(2 * known.cost, fits.fun.min()) + 1e-20
+                row |= {
+                    kind: float((fits.fun <= enough).mean()),
+                    f"{kind} evaluations": float(np.median(fits.nfev)),
+                }
+            yield row
+
+
 def optimistix_fits(model, bounds, starts=16):
     """Levenberg-Marquardt from uniform starts under `vmap`, at optimistix's usual tolerances."""
     low, high = np.array(bounds, np.float32).T
@@ -196,7 +224,7 @@ def speed(options):
     ):
         ours = functools.partial(jaxswarm.curve_fit, model, t, ys, bounds)
         theirs = functools.partial(optimistix_fits(model, bounds), np.float32(t), np.float32(ys))
-        default, _, _ = ours(), ours(dtype=jnp.float32), theirs()
+        default, _, _ = ours(), ours(dtype=jnp.float32), parts.timed(theirs)
         (fits, seconds), (sums, their_seconds) = (
             parts.timed(ours, dtype=jnp.float32),
             parts.timed(theirs),
@@ -236,7 +264,7 @@ def million(options):
     }
 
 
-PARTS = {part.__name__: part for part in (million, errors, regressions, speed)}
+PARTS = {part.__name__: part for part in (million, errors, regressions, nist, speed)}
 
 if __name__ == "__main__":
     parser = parts.parser_for(PARTS, __doc__)

@@ -19,14 +19,15 @@ _FASTEST_RELIEF = 0.2  # Of the damping, after a step that went as predicted.
 _LANDING = 0.99  # A step that goes this share of the way to a wall ends on it.
 _LEAST_GAIN = 1e-12  # As a share of the sum of squares.
 _PATIENCE, _MOST_FAILURES = 4, 8
-# Residuals are noise if their Box-Pierce statistic over these lags is below its 95% point. That
-# says something only if those of the start were far from it, which shows that order matters.
-_LAGS, _NOISE_BELOW, _STRUCTURE_ABOVE = 4, 9.5, 20
+# Whether residuals are noise is told by their Box-Pierce statistic over a few lags: surely below
+# its 95% point, and surely not above 25. That says something only if the statistic was high at the
+# start, which shows that their order matters.
+_LAGS, _NOISE_BELOW, _MISFIT_ABOVE, _ORDERED_ABOVE = 4, 9.5, 25, 20
+# Starts that must agree, on noise and on a misfit; and where a parameter is idle or on a wall.
+_AGREEMENT, _AGREEMENT_IN_DOUBT = (2, USUAL_AGREEMENT), (USUAL_AGREEMENT, 60)
 _EXACT_FROM = 0.02  # The share of the residuals that rounding explains, in an exact fit.
 _DEGENERATE_BELOW = 0.6  # A power of the rounding unit, for the least pivot.
-# Starts that must agree: on noise, and on a misfit with a parameter that is idle or on a wall.
-_AGREEMENT_ON_NOISE, _AGREEMENT_IN_DOUBT = 2, 60
-_LEAST_PROMISE = 0.05
+_LEAST_PROMISE = 0.05  # As a share of the best candidate's value.
 
 
 class Model(struct.PyTreeNode):
@@ -131,12 +132,8 @@ class MarquardtMove(WalkMove):
 
         structure = jnp.where(accepted, structure, state.structure)
         first_structure = jnp.where(first, structure, state.first_structure)
-        is_noise = (structure < _NOISE_BELOW) & (first_structure > _STRUCTURE_ABOVE)
-        convincing = jnp.where(
-            ~(pivots.min() > eps**_DEGENERATE_BELOW),
-            jnp.where(is_noise, USUAL_AGREEMENT, _AGREEMENT_IN_DOUBT),
-            jnp.where(is_noise, _AGREEMENT_ON_NOISE, USUAL_AGREEMENT),
-        )
+        regular = pivots.min() > eps**_DEGENERATE_BELOW
+        convincing = _convincing(structure, first_structure, regular)
         verdict = Verdict(
             x=model.x,
             score=model.score,
@@ -149,6 +146,14 @@ class MarquardtMove(WalkMove):
         return Marquardt(
             model, damping, failures, predicted, corrects, idle, structure, first_structure
         ), verdict
+
+
+def _convincing(structure: Array, first_structure: Array, regular: Array) -> Array:
+    """How many starts must agree on a minimum: few if it leaves only noise to explain."""
+    misfit = ((structure - _NOISE_BELOW) / (_MISFIT_ABOVE - _NOISE_BELOW)).clip(0, 1)
+    misfit = jnp.where(first_structure > _ORDERED_ABOVE, misfit, 1)
+    fewest, most = select(regular, _AGREEMENT, _AGREEMENT_IN_DOUBT)
+    return jnp.ceil(fewest + (most - fewest) * misfit**2).astype(jnp.int32)
 
 
 def _model_of(point: Point) -> tuple[Model, Array]:

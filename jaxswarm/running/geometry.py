@@ -19,6 +19,7 @@ _CPU_SLOTS, _SLOTS_IN_TURN, _CPU_TILE_BYTES = 512, 64, 2**24
 _FEWEST_LANES, _MOST_LANES, _GROUP_BYTES = 16, 32, 2**15
 # Lanes take twice as long to compile, and gain nothing once a search's own arrays are large.
 _FEWEST_SEARCHES_FOR_LANES, _MOST_STEP_BYTES = 128, 2**17
+_BRIEFER_WITH_AGREEMENT = 8  # Searches that stop by themselves need more to pay for that.
 _ASSUMED_MEMORY = 2**30  # Of a device that does not report its own.
 # The pool going in and coming out, a fresh one, and a group's state before and after a step.
 _STATE_COPIES = 6
@@ -44,7 +45,8 @@ def plan_geometry(shared: Shared, row_bytes: int, total: int, device: Any) -> Ge
             point_bytes <= setup.policy.lane_bytes
             and max(packing.n_bytes, step_bytes) <= _MOST_STEP_BYTES
         )
-        many = min(total, slots) >= _FEWEST_SEARCHES_FOR_LANES
+        worth = total if setup.agreement is None else total // _BRIEFER_WITH_AGREEMENT
+        many = min(worth, slots) >= _FEWEST_SEARCHES_FOR_LANES
         if not (light and many) or shared.objective.plain.is_foreign:
             return Geometry(min(slots, _SLOTS_IN_TURN), 1, True, packing)
         lanes = min(max(_power_of_two(_GROUP_BYTES / point_bytes), _FEWEST_LANES), _MOST_LANES)
