@@ -98,7 +98,7 @@ BAD = [
     ({"checkpoint": True}, "checkpoint must be the path"),
 ]
 BAD_BATCHES = [
-    ({}, "needs runs=, or args with in_axes="),
+    ({}, "needs runs=, or rows to map over"),
     ({"runs": 0}, "runs"),
     ({"runs": 2, "maxiter": 3}, "maxiter"),
     ({"args": (np.ones(2), np.ones(3)), "in_axes": 0}, "in_axes.*one size"),

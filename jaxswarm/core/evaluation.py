@@ -17,6 +17,7 @@ class Sizes(NamedTuple):
     residuals: int = 0
     inequalities: int = 0
     equalities: int = 0
+    outline: Any = None  # How the user wrote the constraints.
 
 
 class Slopes(struct.PyTreeNode):
@@ -37,23 +38,49 @@ class Evaluation(struct.PyTreeNode):
     equalities: Any = None  # (equalities, points); feasible within their tolerance of 0.
     features: Any = None  # (features, dimension, points)
     slopes: Slopes | None = None
+    constraints: Any = None  # (values, points), as the user's functions gave them.
+    barred: Any = None  # (points,); 1 where `keep_feasible` kept the objective from being called.
+    outline: Any = struct.field(pytree_node=False, default=None)
 
     @property
     def sizes(self) -> Sizes:
         parts = self.residuals, self.inequalities, self.equalities
-        return Sizes(*(0 if part is None else part.shape[0] for part in parts))
+        return Sizes(*(0 if part is None else part.shape[0] for part in parts), self.outline)
+
+    @property
+    def signed(self) -> Any:
+        """The inequalities, and then the equalities."""
+        parts = [part for part in (self.inequalities, self.equalities) if part is not None]
+        return parts[0] if len(parts) == 1 else jnp.concatenate(parts)
+
+    def excesses(self, tolerance: Any, xp: Any = jnp) -> Any:
+        """max(g, 0), and then max(|h| - tolerance, 0). NaN stays NaN."""
+        parts = [] if self.inequalities is None else [self.inequalities]
+        if self.equalities is not None:
+            parts.append(abs(self.equalities) - tolerance)
+        return xp.maximum(xp.concatenate(parts), 0) if parts else None
 
     def violation(self, tolerance: Any, xp: Any = jnp) -> Any:
-        """sum max(g, 0) + sum max(|h| - tolerance, 0), or None. NaN stays NaN."""
-        excesses = [] if self.inequalities is None else [self.inequalities]
-        if self.equalities is not None:
-            excesses.append(abs(self.equalities) - tolerance)
-        return sum(xp.maximum(excess, 0).sum(0) for excess in excesses) if excesses else None
+        """The sum of the excesses, in the constraints' own units, or None."""
+        excesses = self.excesses(tolerance, xp)
+        return None if excesses is None else excesses.sum(0)
 
-    def score(self, tolerance: Any, live: Array) -> Score:
-        """How the points rank: last if they were not evaluated, or anything is not finite."""
-        score = Score(self.value, self.violation(tolerance))
-        usable = live & jnp.isfinite(score.value)
-        if score.violation is not None:
-            usable &= jnp.isfinite(score.violation)
-        return select(usable, score, score.worst())
+    def score(self, tolerance: Any, live: Array, scales: Array | None = None) -> Score:
+        """How the points rank: last if they were not evaluated, or anything is not finite.
+
+        `scales` is a column of each constraint's typical size, by which its excess is divided.
+        """
+        value, violation = self.value, self.violation(tolerance)
+        usable = jnp.isfinite(value)
+        if violation is not None:
+            if self.barred is not None:
+                value, usable = (
+                    jnp.where(self.barred > 0, jnp.inf, value),
+                    usable | (self.barred > 0),
+                )
+            usable &= jnp.isfinite(violation)
+        if violation is not None and scales is not None:
+            limits, scaled = jnp.finfo(value.dtype), (self.excesses(tolerance) / scales).sum(0)
+            violation = jnp.where(violation > 0, scaled.clip(limits.tiny, limits.max), 0)
+        score = Score(value, violation)
+        return select(usable & live, score, score.worst())

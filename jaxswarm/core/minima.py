@@ -13,6 +13,7 @@ from jaxswarm.core.box import Box
 from jaxswarm.core.score import Score, select, take
 
 USUAL_AGREEMENT = 12  # Starts that convince a fit which has no other sign of being the best.
+_QUIET_FOR_A_START = 40  # For a fit, this many attempts that find nothing better count as one.
 _SAME_PLACE = 1e-3  # In widths of the box.
 # Values agree to these powers of the rounding unit: of their size, and of a descent's height.
 _DIGITS_OF_SIZE, _DIGITS_OF_HEIGHT = 0.42, 0.75
@@ -29,6 +30,7 @@ class Arrival(NamedTuple):
     is_minimum: Any  # False if it was given up, or never found a way down.
     started_at: Any = jnp.inf  # Its first value, if it began independently of all others.
     convincing: Any = USUAL_AGREEMENT  # How many starts must agree on it before a fit stops.
+    leeway: Any = 0  # How much lower the equalities' tolerance lets a value be near it.
 
 
 class Minima(struct.PyTreeNode):
@@ -40,13 +42,25 @@ class Minima(struct.PyTreeNode):
     height: Array  # The least fall of an independent start: the scale for values near 0.
     agreed_on: Array
     agreeing: Array
+    quiet: Array  # Attempts since that value fell.
     convincing: Array
+    leeway: Array
 
     @classmethod
     def empty(cls, slots: int, point: Array, score: Score) -> Minima:
         unset, zero = score.worst().value, jnp.int32(0)
         points = jnp.zeros((len(point), slots), point.dtype)
-        return cls(points, score.worst((slots,)), unset, unset, unset, zero, zero + USUAL_AGREEMENT)
+        return cls(
+            points,
+            score.worst((slots,)),
+            unset,
+            unset,
+            unset,
+            zero,
+            zero,
+            zero + USUAL_AGREEMENT,
+            jnp.zeros_like(unset),
+        )
 
     def add(self, arrival: Arrival, box: Box, wanted: int) -> Minima:
         """The minima with a new one in place of its twin, or else of the worst."""
@@ -62,7 +76,9 @@ class Minima(struct.PyTreeNode):
         minima = minima.replace(
             agreed_on=jnp.where(leads, score.value, self.agreed_on),
             agreeing=jnp.where(leads & ~agrees, 0, self.agreeing) + (counts & (agrees | leads)),
+            quiet=jnp.where(leads & ~agrees, 0, self.quiet + 1),
             convincing=jnp.where(leads, jnp.int32(arrival.convincing), self.convincing),
+            leeway=jnp.where(leads, arrival.leeway, self.leeway),
         )
         return minima.including(
             arrival.x, select(usable & arrival.is_minimum, score, score.worst()), box, wanted
@@ -89,12 +105,15 @@ class Minima(struct.PyTreeNode):
         eps = float(jnp.finfo(value.dtype).eps)
         height = jnp.where(self.height < jnp.inf, self.height, 0)
         tolerance = eps ** (strictness * _DIGITS_OF_SIZE) * jnp.minimum(abs(value), height)
-        tolerance += eps ** (strictness * _DIGITS_OF_HEIGHT) * height + 16 * eps * abs(value)
+        tolerance += (
+            self.leeway + eps ** (strictness * _DIGITS_OF_HEIGHT) * height + 16 * eps * abs(value)
+        )
         return (abs(value - other) <= tolerance) & (value < jnp.inf)
 
     def are_agreed(self, best: Score, count: Array) -> Array:
         """Whether `count` starts have reached the best value. With 0, as many as convince a fit."""
-        enough = self.agreeing >= jnp.where(count > 0, count, self.convincing)
+        convinced = self.agreeing + self.quiet // _QUIET_FOR_A_START >= self.convincing
+        enough = jnp.where(count > 0, self.agreeing >= count, convinced)
         return enough & self.agree(best.value, self.agreed_on)
 
     def ahead(self, offsets: Array, value: Array, slope: Array, step: Array) -> Array:

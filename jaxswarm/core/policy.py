@@ -25,7 +25,15 @@ from jaxswarm.core.stream import Stream
 MAX_PARTICLES = 30_000
 # What a problem may show. The first three are slopes, which are traced only if a policy uses them.
 SLOPES = frozenset({"gradient", "residual slopes", "constraint slopes"})
-SHOWABLE = SLOPES | {"residuals", "constraints", "equalities", "integers", "few variables"}
+SHOWABLE = SLOPES | {
+    "residuals",
+    "constraints",
+    "equalities",
+    "integers",
+    "few variables",
+    "each constraint",  # Their number is known, and their slopes fit in memory.
+    "guards",  # Some have `keep_feasible`.
+}
 FEW_VARIABLES = 200  # Up to here a method may solve a dense system at each step.
 
 
@@ -66,7 +74,14 @@ class Search(struct.PyTreeNode):
     @property
     def bar(self) -> Array:
         """The value that an attempt must beat to matter: the best, or the last minimum wanted."""
-        return self.best.value if self.minima is None or self.n_minima <= 1 else self.minima.bar
+        if self.minima is not None and self.n_minima > 1:
+            return self.minima.bar
+        best = self.best  # Until a point is feasible, values say nothing.
+        return (
+            best.value
+            if best.violation is None
+            else jnp.where(best.violation > 0, jnp.inf, best.value)
+        )
 
     def sample(self, name: str, count: int) -> Array:
         """`count` points, uniform in the box."""
@@ -92,6 +107,7 @@ class Proposal(struct.PyTreeNode):
     # True asks for the value and gradient of the first column alone. Needs `has_gradient`.
     wants_gradient: Array | bool = False
     tags: Any = None  # Arrays with a last axis of columns, which come back with the values.
+    senses: Array | bool = False  # True for finite differences, which no projection may move.
 
 
 class Feedback(struct.PyTreeNode):

@@ -23,7 +23,8 @@ def select(condition: ArrayLike, chosen: Tree, other: Tree) -> Tree:
 class Score(struct.PyTreeNode):
     """Values and constraint violations of any shape. Never NaN: a failed point is infinite.
 
-    `violation` is None without constraints, so those searches pay nothing for them.
+    `violation` is None without constraints, so those searches pay nothing for them. A point
+    that `keep_feasible` barred has its violation, and an infinite value.
     """
 
     value: Array
@@ -31,6 +32,13 @@ class Score(struct.PyTreeNode):
 
     def __getitem__(self, index: Any) -> Score:
         return jax.tree.map(lambda leaf: leaf[index], self)
+
+    @property
+    def standing(self) -> Array:
+        """One number that tells a best score from the next, though not how they rank."""
+        if self.violation is None:
+            return self.value
+        return jnp.where(self.violation > 0, self.violation, self.value)
 
     def take(self, index: Array) -> Score:
         """The scores at indices that are known to be in range, without the cost of a check."""

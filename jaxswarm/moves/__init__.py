@@ -3,10 +3,12 @@
 from jaxswarm.moves.cloud import CloudMove
 from jaxswarm.moves.descent import DescentMove
 from jaxswarm.moves.differential import DifferentialMove
+from jaxswarm.moves.exchange import ExchangeMove
 from jaxswarm.moves.marquardt import MarquardtMove
 from jaxswarm.moves.move import Move
 from jaxswarm.moves.particles import ParticleMove
 from jaxswarm.moves.probes import ProbeMove
+from jaxswarm.moves.sqp import SQPMove
 
 # To ship a move, add it here.
 MOVES: dict[str, Move] = {
@@ -25,5 +27,7 @@ MOVES: dict[str, Move] = {
         DescentMove("descent"),
         DescentMove("multistart", anywhere=True),
         MarquardtMove("least squares"),
+        SQPMove("sqp"),
+        ExchangeMove("exchange"),
     )
 }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
@@ -16,7 +18,7 @@ class Dense(struct.PyTreeNode):
     def times(self, vector: Array) -> Array:
         return (self.inverse * vector[:, None]).sum(0)
 
-    def updated(self, step: Array, change: Array, first: Array) -> Dense:
+    def updated(self, step: Array, change: Array, first: Array, rescales: Any = True) -> Dense:
         """H <- (I - s y^T / s.y) H (I - y s^T / s.y) + s s^T / s.y (Nocedal and Wright, 2006).
 
         s is the `step` and y the `change` that it made to the gradient, with s.y > 0.
@@ -27,7 +29,7 @@ class Dense(struct.PyTreeNode):
         # BFGS soon corrects an estimate that is too large, but one too small only slowly, so
         # that one is scaled up (Al-Baali, 1998).
         ratio = (image * change).sum() / bend
-        scale = jnp.where(first | (ratio < 1), 1 / ratio, 1)
+        scale = jnp.where(first | (rescales & (ratio < 1)), 1 / ratio, 1)
         pull = ((1 + scale * ratio) / 2 * step - scale * image) / bend
         return Dense(scale * inverse + pull[:, None] * step + step[:, None] * pull)
 

@@ -108,7 +108,7 @@ class DescentMove(Move):
     def enter(self, old: Descent, search: Search, others: Mapping[str, Any]) -> Descent:
         box = search.box
         # A descent leaves its own path for a better point that another move has found.
-        overtaken = jnp.logical_not(self.anywhere) & (search.best.value != old.descended_to)
+        overtaken = jnp.logical_not(self.anywhere) & (search.best.standing != old.descended_to)
         hop = search.stream.normal("hop", search.best_x.shape, box.dtype)
         hop *= jnp.where(overtaken, 0, common.log_uniform(search, "hop size", *_HOPS))
         stretch = Stretch.drawn(search, blind=self.anywhere)
@@ -121,7 +121,7 @@ class DescentMove(Move):
             restarts=old.restarts + 1,
             previous=(old.score.value, old.age),
             finished=jnp.bool_(False),
-            descended_to=jnp.where(overtaken, search.best.value, old.descended_to),
+            descended_to=jnp.where(overtaken, search.best.standing, old.descended_to),
             stretch=stretch,
             started_at=jnp.where(self.anywhere, -1, 1) * jnp.full_like(old.started_at, jnp.inf),
         )
@@ -142,6 +142,7 @@ class DescentMove(Move):
             descent.stretch.outward(box, descent.x + steps),
             live=jnp.where(on_line, common.columns(count) < tried, needed),
             wants_gradient=exact,
+            senses=~on_line,
         )
 
     def tell(self, descent: Descent, feedback: Feedback, search: Search) -> Descent:
@@ -155,10 +156,10 @@ class DescentMove(Move):
         else:
             news = descent, feedback, search
             descent, slope, ready = lax.cond(descent.sensed < 0, tell_line, _tell_rises, *news)
-        led = (feedback.score.value == search.best.value).any()
+        led = (feedback.score.standing == search.best.standing).any()
         descent = descent.replace(
             age=descent.age + feedback.live.sum(dtype=jnp.int32),
-            descended_to=jnp.where(led, search.best.value, descent.descended_to),
+            descended_to=jnp.where(led, search.best.standing, descent.descended_to),
             started_at=jnp.where(
                 descent.started_at > -jnp.inf, descent.started_at, descent.score.value
             ),

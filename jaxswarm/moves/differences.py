@@ -14,10 +14,14 @@ _LEAST_SIZE, _MOST_SIZE = 1e-3, 10
 
 
 def offsets(box: Box, x: Array) -> Array:
-    """Two offsets h ~ sqrt(eps) |x| for each coordinate, shape (dimension, 2), within the box."""
+    """Two offsets h ~ sqrt(eps) |x| for each coordinate, shape (dimension, 2), within the box.
+
+    An integer's are whole.
+    """
     eps = float(np.finfo(box.dtype).eps)
     size = eps**0.5 * jnp.clip(abs(x), _LEAST_SIZE * box.width, _MOST_SIZE * box.width)
-    return offsets_of(box, x, jnp.maximum(size, 4 * eps * abs(x)))
+    size = jnp.maximum(size, 4 * eps * abs(x))
+    return offsets_of(box, x, size if box.integral is None else jnp.where(box.integral, 1, size))
 
 
 def offsets_of(box: Box, x: Array, size: Array) -> Array:

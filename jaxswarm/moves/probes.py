@@ -66,7 +66,7 @@ class ProbeMove(Move):
 
     def enter(self, probes: Probes, search: Search, others: Mapping[str, Any]) -> Probes:
         moved = probes.replace(context=search.best_x, anchor=search.best, merged=jnp.bool_(False))
-        return select(probes.anchor.value != search.best.value, moved, probes)
+        return select(probes.anchor.standing != search.best.standing, moved, probes)
 
     def ask(self, probes: Probes, search: Search) -> Proposal:
         box, count, column = search.box, search.n_points, common.columns(search.n_points)
@@ -86,6 +86,11 @@ class ProbeMove(Move):
         )
         if box.integral is not None:
             length = jnp.where(box.integral, jnp.maximum(length, 1), length)
+            # A step into a wall would round to no change.
+            inward = jnp.where(
+                probes.context >= box.most, 0, jnp.where(probes.context <= box.least, 1, side)
+            )
+            side = jnp.where(box.integral, inward, side)
         moved = probes.context + jnp.where(side < 0.5, -length, length)
         wrapped = moved + jnp.where(side < 0.5, box.width, -box.width)
         moved = jnp.where(box.outside(moved) & (size > _WRAPS_FROM) & far, wrapped, moved)

@@ -16,10 +16,12 @@ from jaxswarm.moves import common
 from jaxswarm.moves.decades import Stretch
 
 _FIRST_INDEPENDENT = 3  # Attempts before any hop, since only these can agree.
-_REDRAWN = (0.15, 0.6)  # The share of the variables that a hop draws anew.
+_FEWEST_REDRAWN, _MOST_REDRAWN = 1.0, 0.6  # By a hop: a number of variables, and a share.
+MR=lambda d:_MOST_REDRAWN
 _JITTERS = (0.0003, 0.1)  # How far it moves the others, in widths of the box.
 # Odds that a hop draws a run of neighbouring variables, and that a candidate copies others.
 _RUN_ODDS, _COPY_ODDS = 0.6, 0.5
+_NEXT_ODDS = 0.7
 _COPY_JITTER = 0.5  # The most, as a share of the value.
 
 
@@ -44,7 +46,7 @@ class Start(struct.PyTreeNode):
         hops = (hop < hop_odds) & (restarts >= _FIRST_INDEPENDENT)
         run = (common.columns(dimension)[:, None] / np.float32(dimension) + place) % 1
         draws = jnp.where(block < _RUN_ODDS, run, search.stream.uniform("redrawn", run.shape))
-        chosen = draws <= jnp.maximum(common.log_uniform(search, "share", *_REDRAWN), draws.min())
+        chosen = draws <= jnp.maximum(common.log_uniform(search, "share", _FEWEST_REDRAWN / dimension, MR(dimension)), draws.min())
         # The best of the opening's uniform points is as independent as any later draw.
         opens = (restarts == 0) & (search.n_starts == 0)
         return cls(
@@ -71,7 +73,25 @@ class Start(struct.PyTreeNode):
             )
             copies = (copy < _COPY_ODDS) & ~box.outside(copied)
             drawn = jnp.where(copies, stretch.inward(box, box.confine(copied)), uniform)
-            return jnp.where(self.drawn_anew, drawn, box.confine(shaken))
+            points = jnp.where(self.drawn_anew, drawn, box.confine(shaken))
+            if box.integral is None:
+                return points
+            # An integer that is drawn anew takes another value, and mostly the next one.
+            rises = (search.best_x <= box.least) | ((search.best_x < box.most) & (shakes > 0))
+            near = (box.snap(points) == search.best_x) | (reach < _NEXT_ODDS)
+            changed = (
+                box.integral
+                & self.drawn_anew
+                & near
+                & (
+                    abs(shakes)
+                    >= jnp.minimum(
+                        1 - reach, jnp.where(box.integral & self.drawn_anew, abs(shakes), 0).max(0)
+                    )
+                )
+            )
+            points = jnp.where(box.integral & near, search.best_x, points)
+            return jnp.where(changed, search.best_x + jnp.where(rises, 1, -1), points)
 
         return common.when(~self.is_independent, hops, search.sample("candidates", count))
 

@@ -42,7 +42,8 @@ class Verdict(NamedTuple):
     slope: Array  # Of the value where it stands.
     converged: Array
     gives_up: Array
-    convincing: Any = USUAL_AGREEMENT  # As in `Arrival`.
+    convincing: Any = USUAL_AGREEMENT  # These two are as in `Arrival`.
+    leeway: Any = 0
 
 
 class Walk(struct.PyTreeNode):
@@ -68,6 +69,7 @@ class Walk(struct.PyTreeNode):
     finished: Array
     converged: Array
     convincing: Array
+    leeway: Array
     descended_to: Array  # The last best value that it found or started from.
 
 
@@ -137,12 +139,13 @@ class WalkMove(Move):
             finished=jnp.bool_(True),
             converged=jnp.bool_(False),
             convincing=zero + USUAL_AGREEMENT,
+            leeway=nought,
             descended_to=unscored.value,
         )
 
     def enter(self, old: Walk, search: Search, others: Mapping[str, Any]) -> Walk:
         # It leaves its own path for a better point, unless that is one of its own making.
-        overtaken = search.best.value != old.descended_to
+        overtaken = search.best.standing != old.descended_to
 
         def restarted(old: Walk) -> Walk:
             start = starts.Start.drawn(search, overtaken, self.hop_odds, old.restarts)
@@ -158,7 +161,7 @@ class WalkMove(Move):
                 restarts=old.restarts + 1,
                 previous=(old.score.value, old.age),
                 finished=jnp.bool_(False),
-                descended_to=search.best.value,
+                descended_to=search.best.standing,
             )
 
         return common.when(old.finished | overtaken, restarted, old)
@@ -182,13 +185,15 @@ class WalkMove(Move):
             return Proposal(walk.stretch.outward(box, candidates()[0]))
         points, live = lax.cond(walk.phase == _SCOUTING, candidates, near_trial)
         exact = self.exact is None and self._has_slopes(search) and walk.phase == _TRYING
-        return Proposal(walk.stretch.outward(box, points), live, exact)
+        return Proposal(
+            walk.stretch.outward(box, points), live, exact, senses=walk.phase == _SENSING
+        )
 
     def tell(self, walk: Walk, feedback: Feedback, search: Search) -> Walk:
-        led = (feedback.score.value == search.best.value).any()
+        led = (feedback.score.standing == search.best.standing).any()
         walk = walk.replace(
             age=walk.age + feedback.live.sum(dtype=jnp.int32),
-            descended_to=jnp.where(led, search.best.value, walk.descended_to),
+            descended_to=jnp.where(led, search.best.standing, walk.descended_to),
         )
         if self._only_scouts(search):
             return self._scouted(walk, feedback, search)
@@ -203,7 +208,7 @@ class WalkMove(Move):
 
     def arrival(self, walk: Walk, search: Search) -> Arrival:
         started_at = jnp.where(walk.start.is_independent, walk.first_value, jnp.inf)
-        return Arrival(walk.x, walk.score, walk.converged, started_at, walk.convincing)
+        return Arrival(walk.x, walk.score, walk.converged, started_at, walk.convincing, walk.leeway)
 
     def report(self, walk: Walk, search: Search) -> Report:
         return Report(
@@ -242,7 +247,7 @@ class WalkMove(Move):
         point = walk.stretch.inward(search.box, take(feedback.points, winner[None]))
         better = ~walk.trial_score.beats(score)
         return walk.replace(
-            trial=jnp.where(better, point, walk.trial),
+            trial=jnp.where(better, search.box.snap(point), walk.trial),
             trial_score=select(better, score, walk.trial_score),
             count=walk.count - 1,
             phase=jnp.where(walk.count > 1, _SCOUTING, jnp.int32(_TRYING)),
@@ -306,9 +311,10 @@ class WalkMove(Move):
             first_value=jnp.where(walk.first_value < jnp.inf, walk.first_value, score.value),
             size=abs(step).max(),
             gain=jnp.where(moved, abs(walk.score.value - score.value), walk.gain),
-            finished=verdict.converged | verdict.gives_up | known | (score.value == jnp.inf),
+            finished=verdict.converged | verdict.gives_up | known | (score.standing == jnp.inf),
             converged=verdict.converged | known,
             convincing=jnp.int32(verdict.convincing),
+            leeway=jnp.asarray(verdict.leeway, box.dtype),
         )
 
 

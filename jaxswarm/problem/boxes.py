@@ -43,7 +43,7 @@ def _faults_of_kind(limits: Limits, periodic: Any, may_be_open: bool) -> list[tu
     is_open = np.isinf(lower) | np.isinf(upper)
     logarithmic = False if limits.logarithmic is None else limits.logarithmic
     return [
-        (np.isnan(lower) | np.isnan(upper), "must be numbers, or None for an open side"),
+        (np.isnan(lower) | np.isnan(upper), "must be finite numbers, or None for an open side"),
         (
             (lower > upper) | (lower == np.inf) | (upper == -np.inf),
             "are reversed; write (low, high)",

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxswarm.problem.layout import join
+from jaxswarm.problem.layout import Layout, as_numbers, is_traced, join
 
 EQUALITY_TOLERANCE = 1e-4
 TOLERANCE_SAMPLES = 8
@@ -25,6 +26,8 @@ class Constraint:
     function: Callable[..., Any] | None = None
     takes_args: bool = False
     matrix: np.ndarray | None = None
+    guards: np.ndarray | None = None  # Which values must hold before the objective is called.
+    is_listed: bool = False  # Whether the user gave it in a list.
 
     @property
     def has_equality(self) -> bool:
@@ -38,6 +41,59 @@ class Constraint:
                 "limits"
             )
         return np.broadcast_to(self.lower, count), np.broadcast_to(self.upper, count)
+
+
+class Outline(NamedTuple):
+    """The structure of the constraints' values, and which of them each signed one comes from."""
+
+    layout: Layout
+    origins: bytes  # Of int32, so that a hash is quick.
+
+    @property
+    def origin_indices(self) -> np.ndarray:
+        return np.frombuffer(self.origins, np.int32)
+
+
+def constraint_fields(
+    constraints: Sequence[Constraint], values: Sequence[Any], forms: Sequence[Any]
+) -> dict[str, Any]:
+    """The fields of an `Evaluation`, from each constraint's values along a last axis, and its form."""
+    if not constraints:
+        return {}
+    inequalities, equalities = signed(constraints, values)
+    origins: list[list[np.ndarray]] = [[], []]
+    first, breaches = 0, []
+    for constraint, value in zip(constraints, values, strict=True):
+        lower, upper = constraint.limits(value.shape[-1])
+        equal, index = lower == upper, first + np.arange(value.shape[-1], dtype=np.int32)
+        origins[0] += [index[~equal & (upper < np.inf)], index[~equal & (lower > -np.inf)]]
+        origins[1].append(index[equal])
+        first += len(index)
+        if constraint.guards is not None:
+            holds = (lower.astype(value.dtype) <= value) & (value <= upper.astype(value.dtype))
+            breaches.append(constraint.guards & ~equal & ~holds)
+    layout = Layout.of(list(forms) if constraints[0].is_listed else forms[0])
+    return {
+        "inequalities": inequalities.T,
+        "equalities": None if equalities is None else equalities.T,
+        "constraints": join(list(values)).T,
+        "barred": join(breaches).any(-1).astype(inequalities.dtype) if breaches else None,
+        "outline": Outline(layout, np.concatenate([*origins[0], *origins[1]]).tobytes()),
+    }
+
+
+def form_of(output: Any) -> Any:
+    """What a constraint returned, as a blank array or a dict of them, in the order of `parts_of`."""
+
+    def blank(part: Any) -> np.ndarray:
+        shapes = list(map(np.shape, parts_of(part)))
+        return np.zeros(shapes[0] if len(shapes) == 1 else sum(map(math.prod, shapes)), bool)
+
+    return (
+        {key: blank(part) for key, part in output.items()}
+        if type(output) is dict and output
+        else blank(output)
+    )
 
 
 def signed(constraints: Sequence[Constraint], values: Sequence[Any]) -> tuple[Any, Any]:
@@ -85,12 +141,24 @@ def equality_tolerances(
     return xp.concatenate(tolerances)[:, None]
 
 
+def read_tolerance(given: Any) -> Any:
+    if given is None:
+        return None
+    tolerance = as_numbers(given, "equality_tolerance")
+    if tolerance.ndim or not (is_traced(tolerance) or 0 <= tolerance < np.inf):
+        raise ValueError(f"equality_tolerance must be one number, 0 or more, not {given}")
+    return tolerance
+
+
 def read_constraints(constraints: Any, dimension: int) -> tuple[Constraint, ...]:
     """A function, one of SciPy's constraint objects, or a sequence of them."""
     if constraints is None:
         return ()
-    several = constraints if isinstance(constraints, list | tuple) else [constraints]
-    return tuple(_read(constraint, dimension) for constraint in several)
+    if not isinstance(constraints, list | tuple):
+        return (_read(constraints, dimension),)
+    return tuple(
+        dataclasses.replace(_read(each, dimension), is_listed=True) for each in constraints
+    )
 
 
 def _read(constraint: Any, dimension: int) -> Constraint:
@@ -101,20 +169,23 @@ def _read(constraint: Any, dimension: int) -> Constraint:
             "constraints must be functions whose entries are <= 0 where feasible, or SciPy's "
             f"LinearConstraint or NonlinearConstraint; got {type(constraint).__name__}"
         )
-    if np.any(constraint.keep_feasible):
-        raise ValueError("constraints: keep_feasible cannot be honoured; only bounds always hold")
+    guards = (
+        np.ravel(constraint.keep_feasible).astype(bool)
+        if np.any(constraint.keep_feasible)
+        else None
+    )
     lower, upper = np.broadcast_arrays(np.ravel(constraint.lb), np.ravel(constraint.ub))
     lower, upper = lower.astype(float), upper.astype(float)
     if not (lower <= upper).all():
         raise ValueError(f"constraints: need lb <= ub, but got lb={lower} and ub={upper}")
     if hasattr(constraint, "fun"):
-        return Constraint(lower, upper, function=constraint.fun)
+        return Constraint(lower, upper, function=constraint.fun, guards=guards)
     matrix = constraint.A.toarray() if hasattr(constraint.A, "toarray") else constraint.A
     if matrix.shape[1] != dimension:
         raise ValueError(
             f"constraints: the matrix has {matrix.shape[1]} columns for {dimension} variables"
         )
-    return Constraint(lower, upper, matrix=np.asarray(matrix, float))
+    return Constraint(lower, upper, matrix=np.asarray(matrix, float), guards=guards)
 
 
 def parts_of(output: Any) -> list[Any]:

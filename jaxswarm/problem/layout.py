@@ -99,6 +99,16 @@ class Layout:
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
 
+    @classmethod
+    def of(cls, tree: Any) -> Layout:
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(map(np.shape, leaves)))
+
+    @property
+    def blank(self) -> Any:
+        """A point that files can hold, from which `of` gives this layout again."""
+        return self.unflatten(np.zeros(self.dimension, bool))
+
     @property
     def dimension(self) -> int:
         return sum(map(math.prod, self.shapes))

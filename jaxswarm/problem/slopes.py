@@ -56,9 +56,11 @@ def differentiate(
         return evaluation.replace(slopes=Slopes(**slopes))
 
     looping = uses(plain.jaxpr, {"scan", "while"})
-    modes = [_reverse, _forward] if insist or dimension <= _MOST_FORWARD else [_reverse]
+    modes: list[Any] = [_reverse, _forward] if insist or dimension <= _MOST_FORWARD else [_reverse]
     if dimension < n_outputs or (looping and dimension <= _MOST_FORWARD_THROUGH_LOOPS):
         modes = [_forward, _reverse]
+    if "value" in names and len(names) > 1 and not looping:
+        modes.insert(0, functools.partial(_value_apart, modes[0]))
     traced, failure = [], ValueError("its derivative would store too many steps of a loop")
     for mode in modes:
         try:
@@ -72,6 +74,21 @@ def differentiate(
     if not (insist and traced):
         raise failure
     return traced[-1]
+
+
+def _value_apart(
+    mode: Callable[..., Any], function: Callable[..., Any], x: Array
+) -> tuple[Any, Any]:
+    """One reverse pass for the objective, which is often far dearer than its many constraints."""
+
+    def part(is_value: bool, x: Array) -> tuple[Any, Any]:
+        outputs, evaluation = function(x)
+        return {
+            k: v for k, v in outputs.items() if (k == "value") == is_value
+        }, evaluation if is_value else None
+
+    slopes, evaluation = _reverse(functools.partial(part, True), x)
+    return slopes | mode(functools.partial(part, False), x)[0], evaluation
 
 
 def _reverse(function: Callable[..., Any], x: Array) -> tuple[Any, Any]:

@@ -12,12 +12,18 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from jaxswarm.core.evaluation import Evaluation, Sizes
+from jaxswarm.core.evaluation import Evaluation
 from jaxswarm.problem.arguments import Arguments
-from jaxswarm.problem.constraints import Constraint, parts_of, real_values, signed
+from jaxswarm.problem.constraints import (
+    Constraint,
+    constraint_fields,
+    form_of,
+    parts_of,
+    real_values,
+)
 from jaxswarm.problem.fingerprint import has_derivative_rules
 from jaxswarm.problem.functions import Functions, as_array, as_scalar
-from jaxswarm.problem.jaxprs import work_of
+from jaxswarm.problem.jaxprs import uses, work_of
 from jaxswarm.problem.layout import is_traced, join
 from jaxswarm.problem.program import Program
 from jaxswarm.problem.slopes import differentiate
@@ -47,8 +53,14 @@ class TracedObjective(struct.PyTreeNode):
         return {i: jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for i, v in enumerate(shapes)}
 
     @property
-    def sizes(self) -> Sizes:
-        return self.plain.outputs.unflatten([var.aval for var in self.plain.jaxpr.outvars]).sizes
+    def shapes(self) -> Evaluation:
+        return self.plain.outputs.unflatten([var.aval for var in self.plain.jaxpr.outvars])
+
+    @property
+    def must_branch(self) -> bool:
+        """Whether computing the objective at a barred point, only to discard it, could show."""
+        could_show = self.plain.is_foreign or uses(self.plain.jaxpr, {"while"})
+        return self.shapes.barred is not None and could_show
 
     def work(self, n_points: int) -> int:
         """Roughly how many numbers a step computes, the policy's own among them."""
@@ -76,8 +88,13 @@ def _evaluate(objective: TracedObjective, row: Any, points: Array, wants: Any) -
     constants, data, program = objective.plain_constants, objective.data, objective.differentiated
 
     def all_points() -> Evaluation:
-        at = jax.vmap(objective.plain, (None, 1, None, None), -1)
-        evaluation = at(constants, points, data, row)
+        at = functools.partial(objective.plain, constants)
+        if objective.must_branch:
+            evaluation = jax.tree.map(
+                lambda a: jnp.moveaxis(a, 0, -1), lax.map(lambda x: at(x, data, row), points.T)
+            )
+        else:
+            evaluation = jax.vmap(at, (1, None, None), -1)(points, data, row)
         if program is None:
             return evaluation
         like = program.outputs.unflatten([var.aval for var in program.jaxpr.outvars]).slopes
@@ -100,18 +117,27 @@ def trace_objective(functions: Functions, arguments: Arguments, dtype: np.dtype)
 
     def at_point(by_name: bool, flat: Array, data: Any, row: Any) -> Evaluation:
         x, args = functions.layout.unflatten(flat), arguments.rebuild(data | row, by_name)
-        output, residuals = call_traced("fun", functions.fun, x, args), None
-        if functions.loss is None:
-            value = jnp.asarray(as_scalar(output), dtype)
-        else:
-            residuals = functions.loss.residuals(output, dtype, jnp)
-            value = (residuals * residuals).sum()
-        values = constraint_values(functions.constraints, flat, x, args)
-        features = None
-        if functions.features is not None:
-            features = call_traced("features", functions.features, x, args)
-            features = functions.shaped_features(features, jnp).astype(dtype)
-        return Evaluation(value, residuals, *signed(functions.constraints, values), features)
+        values, forms = constraint_values(functions.constraints, flat, x, args)
+        limits = constraint_fields(functions.constraints, values, forms)
+
+        def objective() -> Evaluation:
+            output, residuals, features = call_traced("fun", functions.fun, x, args), None, None
+            if functions.loss is None:
+                value = jnp.asarray(as_scalar(output), dtype)
+            else:
+                residuals = functions.loss.residuals(output, dtype, jnp)
+                value = (residuals * residuals).sum()
+            if functions.features is not None:
+                features = call_traced("features", functions.features, x, args)
+                features = functions.shaped_features(features, jnp).astype(dtype)
+            return Evaluation(value, residuals, features=features)
+
+        if limits.get("barred") is None:
+            return objective().replace(**limits)
+        blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(objective))
+        return lax.cond(
+            limits["barred"] > 0, lambda: blank.replace(value=blank.value + jnp.nan), objective
+        ).replace(**limits)
 
     row = {
         i: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype) for i, rows in arguments.rows.items()
@@ -132,20 +158,26 @@ def trace_equalities(functions: Functions, points: Array) -> tuple[Program, list
 
     def at_point(flat: Array) -> list[Array]:
         x = functions.layout.unflatten(flat)
-        return constraint_values(functions.with_equalities, flat, x, ())
+        return constraint_values(functions.with_equalities, flat, x, ())[0]
 
     return Program.trace(jax.vmap(at_point, 1), points)
 
 
 def constraint_values(
     constraints: Sequence[Constraint], flat: Array, x: Any, args: Any
-) -> list[Array]:
-    def values(constraint: Constraint) -> Array:
+) -> tuple[list[Array], list[Any]]:
+    """Each constraint's values as a vector, and the form that they came in."""
+    values, forms = [], []
+    for constraint in constraints:
         if constraint.function is None:
-            return jnp.matmul(jnp.asarray(constraint.matrix, flat.dtype), flat, precision="highest")
-        given = args if constraint.takes_args else ()
-        output = call_traced("constraints", constraint.function, x, given)
+            output = jnp.matmul(
+                jnp.asarray(constraint.matrix, flat.dtype), flat, precision="highest"
+            )
+        else:
+            output = call_traced(
+                "constraints", constraint.function, x, args if constraint.takes_args else ()
+            )
         parts = [real_values(as_array(part), "constraints") for part in parts_of(output)]
-        return jnp.asarray(join([part.ravel().astype(flat.dtype) for part in parts]))
-
-    return list(map(values, constraints))
+        values.append(jnp.asarray(join([part.ravel().astype(flat.dtype) for part in parts])))
+        forms.append(form_of(output))
+    return values, forms

@@ -14,6 +14,12 @@ from jaxswarm.core.evaluation import Evaluation
 from jaxswarm.core.score import select
 from jaxswarm.problem import precision
 from jaxswarm.problem.bounds import read_bounds
+from jaxswarm.problem.constraints import (
+    Constraint,
+    constraint_fields,
+    equality_tolerances,
+    read_tolerance,
+)
 from jaxswarm.problem.layout import as_numbers, is_traced
 from jaxswarm.problem.precision import FLOAT64, is_staging, precision_faults, round_inward
 from jaxswarm.running import loop
@@ -27,10 +33,11 @@ from jaxswarm.running.steppers import scatter
 
 
 @shows_options
-def init(bounds: Any, *, constrained: bool = False, **options: Any) -> State:
+def init(bounds: Any, *, constrained: bool | tuple[int, int] = False, **options: Any) -> State:
     """Starts a search for `ask` and `tell`. The keywords are those of `minimize`.
 
-    With `constrained=True`, `tell` takes the constraints' values too. Python or NumPy bounds give
+    With `constrained=True`, `tell` takes the constraints' values too. Under `jit`, give the
+    numbers of inequalities and equalities instead, so that the search can model each. Python or NumPy bounds give
     a float64 search on the CPU; JAX arrays, or an enclosing `jit`, follow JAX's precision.
 
     >>> state = init([(-5, 5)] * 2, policy="pso", max_evals=1000)
@@ -45,6 +52,16 @@ def init(bounds: Any, *, constrained: bool = False, **options: Any) -> State:
     in_jax = in_jax or is_traced(options) or is_staging()
     dtype = precision.candidates(read.dtype, in_jax)[0]
     setup = make_setup(read_bounds(bounds), read, dtype)[0].showing(constraints=bool(constrained))
+    if (tolerance := read_tolerance(read.equality_tolerance)) is not None:
+        setup = setup.replace(tolerance=tolerance.astype(dtype))
+    if isinstance(constrained, tuple):
+        if len(constrained) != 2 or not all(isinstance(n, int) and n >= 0 for n in constrained):
+            raise ValueError(
+                f"constrained must be True or (inequalities, equalities), not {constrained}"
+            )
+        setup = _sized(
+            setup, _evaluation(np.zeros(1), *(np.zeros((1, n)) if n else None for n in constrained))
+        )
     return _call(first_state, setup, None if in_jax or dtype != FLOAT64 else _narrowed(setup.box))
 
 
@@ -63,14 +80,22 @@ def ask(state: State) -> tuple[Any, State]:
     return state.setup.layout.unflatten(points), state.replace(asked=asked)
 
 
-def tell(state: State, values: Any, *, constraints: Any = None, features: Any = None) -> State:
+def tell(
+    state: State,
+    values: Any,
+    *,
+    constraints: Any = None,
+    equalities: Any = None,
+    features: Any = None,
+) -> State:
     """Gives the search one value for each point from `ask`, in order. NaN marks a failure.
 
     Args:
         constraints: For a constrained search, shape (points,) or (points, m); <= 0 is feasible.
+        equalities: The same, for values that must be within `equality_tolerance` of 0.
         features: For a policy with `n_features`, shape (points, n_features, dimension).
     """
-    traced = _is_traced(state) or is_traced((values, constraints, features))
+    traced = _is_traced(state) or is_traced((values, constraints, equalities, features))
     state = _checked(state, traced)
     setup = state.setup
     if not is_traced(state.asked) and not state.asked:
@@ -78,21 +103,32 @@ def tell(state: State, values: Any, *, constraints: Any = None, features: Any = 
     # A compiled `ask` gave every column, even if this `tell` is not compiled.
     padded = traced or (isinstance(state.asked, jax.Array) and np.size(values) == state.live.size)
     count = setup.policy.n_points if padded else int(np.sum(state.live))
-    if (constraints is None) == setup.constrained:
-        raise ValueError("pass constraints= to tell if and only if init had constrained=True")
+    if (constraints is None and equalities is None) == setup.constrained:
+        raise ValueError(
+            "pass constraints= or equalities= to tell if and only if init had constrained=True"
+        )
     if (features is None) == bool(setup.policy.feature_count):
         raise ValueError("pass features= to tell if and only if the policy has n_features")
     values = _shaped(values, "values", (count,))
-    if constraints is not None:
-        if any(np.result_type(leaf) == np.bool_ for leaf in jax.tree.leaves(constraints)):
-            raise TypeError("constraints must be numbers that are <= 0 where feasible, not bool")
-        constraints = as_numbers(constraints, "constraints")
-        constraints = constraints[:, None] if constraints.ndim == 1 else constraints
-        constraints = _shaped(constraints, "constraints", (count, *constraints.shape[1:2])).T
+    constraints, equalities = (
+        _table(constraints, "constraints", count),
+        _table(equalities, "equalities", count),
+    )
     if features is not None:
         shape = (count, setup.policy.feature_count, setup.box.dimension)
         features = _shaped(features, "features", shape).transpose(1, 2, 0)
-    evaluation = Evaluation(values, inequalities=constraints, features=features)
+    evaluation = _evaluation(values, constraints, equalities).replace(features=features)
+    if setup.sizes.outline is not None and evaluation.sizes != setup.sizes:
+        raise ValueError(
+            f"tell must get {setup.sizes.inequalities} constraints and {setup.sizes.equalities} "
+            f"equalities at every step, not {evaluation.sizes.inequalities} and {evaluation.sizes.equalities}"
+        )
+    if evaluation.sizes != setup.sizes and not traced and not state.run.tally.nfev:
+        state = _call(_regrown, _sized(setup, evaluation), state)
+    elif equalities is not None and "equalities" not in setup.shows:
+        raise ValueError(
+            "for equalities under jit, pass init constrained=(inequalities, equalities)"
+        )
     if not padded:
         evaluation = scatter(evaluation, np.asarray(state.live), setup.box.dtype)
     return _call(_told, state, evaluation)
@@ -109,6 +145,46 @@ def first_state(setup: Setup, narrow_box: Box | None) -> State:
     return State(setup, run, loop.propose(setup, run), jnp.zeros((), bool), narrow_box)
 
 
+def _table(values: Any, name: str, count: int) -> Any:
+    if values is None:
+        return None
+    if any(np.result_type(leaf) == np.bool_ for leaf in jax.tree.leaves(values)):
+        raise TypeError(f"{name} must be numbers that say how far each holds or fails, not bool")
+    values = as_numbers(values, name)
+    values = values[:, None] if values.ndim == 1 else values
+    return _shaped(values, name, (count, *values.shape[1:2]))
+
+
+def _evaluation(values: Any, inequalities: Any, equalities: Any) -> Evaluation:
+    """`Result.constraints` is then a vector, or a list of two if both kinds are told."""
+    told = {
+        low: table for low, table in ((-np.inf, inequalities), (0, equalities)) if table is not None
+    }
+    kinds = [
+        Constraint(np.array([low], float), np.zeros(1), is_listed=len(told) > 1) for low in told
+    ]
+    forms = [np.zeros(table.shape[1], bool) for table in told.values()]
+    return Evaluation(values, **constraint_fields(kinds, list(told.values()), forms))
+
+
+def _sized(setup: Setup, evaluation: Evaluation) -> Setup:
+    """A tolerance of NaN is set by the first values."""
+    count, tolerance = evaluation.sizes.equalities, setup.tolerance
+    if count:
+        tolerance = np.ones((count, 1), setup.box.dtype) * (
+            np.nan if tolerance is None else tolerance
+        )
+        tolerance = tolerance.astype(setup.box.dtype)
+    setup = setup.replace(tolerance=tolerance if count else None)
+    return setup.sized(evaluation.sizes).showing(equalities=count > 0)
+
+
+def _regrown(setup: Setup, state: State) -> State:
+    """A search that has been told nothing, begun again with the same points."""
+    new = first_state(setup, state.narrow_box)
+    return new.replace(pending=new.pending.replace(points=state.pending.points), asked=state.asked)
+
+
 def _snapped(setup: Setup, points: jax.Array) -> jax.Array:
     return setup.box.snap(points).T
 
@@ -116,9 +192,17 @@ def _snapped(setup: Setup, points: jax.Array) -> jax.Array:
 def _told(state: State, evaluation: Evaluation) -> State:
     setup = state.setup
     evaluation = jax.tree.map(lambda leaf: leaf.astype(setup.box.dtype), evaluation)
+    if evaluation.equalities is not None:
+        samples = jnp.where(state.live, evaluation.equalities, jnp.nan).T
+        found = equality_tolerances([Constraint(np.zeros(1), np.zeros(1))], [samples], None, jnp)
+        setup = setup.replace(
+            tolerance=jnp.where(jnp.isnan(setup.tolerance), found, setup.tolerance)
+        )  # type: ignore[arg-type]
     run, _ = loop.absorb(setup, state.run, state.pending, evaluation)
     run = select(state.done, state.run, run)
-    return state.replace(run=run, pending=loop.propose(setup, run), asked=jnp.zeros((), bool))
+    return state.replace(
+        setup=setup, run=run, pending=loop.propose(setup, run), asked=jnp.zeros((), bool)
+    )
 
 
 def _shaped(values: Any, name: str, shape: tuple[int, ...]) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxswarm.core.evaluation import Sizes
 from jaxswarm.core.policy import Policy
 from jaxswarm.files.checkpoint_file import CheckpointFile
 from jaxswarm.files.leaves import restore_leaves
@@ -21,7 +20,7 @@ from jaxswarm.running.job import Job, make_job
 from jaxswarm.running.options import Options
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.setup import sized_like
-from jaxswarm.running.state import History, Run, Setup, Tally
+from jaxswarm.running.state import History, Run, Setup, Tally, read_sizes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +153,7 @@ def _resumed(job: Job, file: CheckpointFile, description: dict[str, Any]) -> Job
     stride = np.int32(old * -(-int(setup.history_stride) // old))
     setup = setup.replace(history_stride=stride, tolerance=_saved_tolerance(setup, saved))
     if job.objective is None:
-        setup = setup.sized(Sizes(*saved.get("sizes", ())))
+        setup = setup.sized(read_sizes(saved.get("sizes")))
     return dataclasses.replace(job, setup=setup)
 
 

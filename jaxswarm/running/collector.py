@@ -22,7 +22,7 @@ from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.progress import progress_bar
 from jaxswarm.running.result import Result, Status
 from jaxswarm.running.single import asks_to_stop
-from jaxswarm.running.state import Row, Run, Setup
+from jaxswarm.running.state import Row, Run, Setup, saved_sizes
 from jaxswarm.running.steppers import PythonStepper, first_run
 from jaxswarm.running.tiles import Tiles, UnderWay
 
@@ -137,7 +137,7 @@ class Collector:
             for place in range(self.finished, self.plan.total):
                 ticket = self.plan.tickets(place)
                 setup, args = self.plan.setup_of(ticket), job.arguments.of_row(ticket.row)
-                setup = setup.sized(self.stepper[1].setup.sizes) if self.stepper else setup
+                setup = self._sized(setup)
                 run = self._resumed_at(place)
                 run = run or first_run(setup, ticket.row, ticket.run, self._earlier(place))
                 step = (
@@ -147,8 +147,12 @@ class Collector:
                 self.stepper = place, stepper
                 while not stepper.done:
                     stepper.advance(single_step=True)
+                self._fit_outcomes()
                 outcome = stepper.result(), stepper.run.tally if self.saving else None
                 yield jax.tree.map(lambda leaf: np.asarray(leaf)[None], outcome)
+
+    def _sized(self, setup: Setup) -> Setup:
+        return setup.sized(self.stepper[1].setup.sizes) if self.stepper else setup
 
     def _resumed_at(self, place: int) -> Run | None:
         if self.resumed is None or place not in self.resumed[0]:
@@ -160,12 +164,20 @@ class Collector:
         return jax.tree.map(lambda leaf: leaf[places], self.outcomes[1]) if self.saving else None
 
     def _blank(self) -> Outcome:
-        blank = run_compiled(_unstarted, self.job.setup)
+        blank = run_compiled(_unstarted, self._sized(self.job.setup))
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], blank)
 
     def _allocate(self, like: Outcome) -> None:
         total = self.plan.total
         self.outcomes = jax.tree.map(lambda a: np.zeros((total, *a.shape[1:]), a.dtype), like)
+
+    def _fit_outcomes(self) -> None:
+        """Makes room for the constraints' values, once a Python search has shown their number."""
+        if not self.saving or self.stepper is None or self.outcomes[1].constraints is not None:
+            return
+        if self.stepper[1].setup.sizes.outline is not None:
+            blank = jax.tree.map(lambda a: a.repeat(self.plan.total, 0), self._blank())
+            self.outcomes = restore_leaves(blank, named_leaves(self.outcomes), "", fills=True)
 
     def _put(self, start: int, outcome: Outcome) -> None:
         if self.outcomes is None:
@@ -183,6 +195,7 @@ class Collector:
 
     def _contents(self) -> dict[str, Any]:
         self._take_in()
+        self._fit_outcomes()
         outcomes, parts = self._head(max(self.finished, self.started)), self.under_way()
         step, spent = self.saved_step, outcomes[0].nfev.max(initial=0)
         if self.stepper is not None:
@@ -203,7 +216,7 @@ class Collector:
             "finished": self.finished,
             "under way": under_way,
             "step": step,
-            "sizes": tuple((self.stepper[1] if self.stepper else self.job).setup.sizes),
+            "sizes": saved_sizes(self._sized(self.job.setup).sizes),
             "limits": self._limits(),
             "spent": int(spent),
         }

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
+from jaxswarm.core.evaluation import Evaluation
 from jaxswarm.core.score import select, take
 from jaxswarm.running.loop import view
 from jaxswarm.running.result import LocalMinima, Result, Status, Timeline
-from jaxswarm.running.state import Run, Setup
+from jaxswarm.running.state import Run, Setup, Tally
 
 
 def conclude(setup: Setup, run: Run) -> Result:
     """The result so far."""
     tally, best = run.tally, run.tally.best
     violation = jnp.zeros_like(best.value) if best.violation is None else best.violation
-    failure = jnp.where(best.value == jnp.inf, int(Status.NO_FINITE_VALUE), int(Status.INFEASIBLE))
+    failure = jnp.where(
+        best.standing == jnp.inf, int(Status.NO_FINITE_VALUE), int(Status.INFEASIBLE)
+    )
     ran_out = (tally.status == int(Status.MAX_EVALS)) | (tally.status == int(Status.PATIENCE))
     failed = ran_out & ((best.value == jnp.inf) | (violation > 0))
     flat = (
@@ -31,6 +37,10 @@ def conclude(setup: Setup, run: Run) -> Result:
         status = jnp.where(
             escaped & (tally.status != int(Status.TARGET)), int(Status.UNBOUNDED), status
         )
+    constraints = worst = None
+    if tally.constraints is not None:
+        constraints, worst, excess = _constraints(setup, tally)
+        violation = jnp.where(jnp.isnan(excess), violation, excess)
     history = timeline = None
     if tally.history is not None:
         slot = lax.iota(jnp.int32, setup.history_size)
@@ -52,7 +62,28 @@ def conclude(setup: Setup, run: Run) -> Result:
         history=history,
         timeline=timeline,
         minima=_local_minima(setup, run) if setup.n_minima else None,
+        constraints=constraints,
+        worst_constraint=worst,
     )
+
+
+def _constraints(setup: Setup, tally: Tally) -> tuple[Any, Array, Array]:
+    """At the best point: their values, the index of the worst or -1, and the violation unscaled."""
+    assert tally.constraints is not None
+    sizes, outline = setup.sizes, setup.sizes.outline
+    values, *signed = jnp.split(
+        tally.constraints[:, None], np.cumsum([outline.layout.dimension, sizes.inequalities])
+    )
+    excesses = Evaluation(None, None, signed[0], signed[1] if sizes.equalities else None).excesses(
+        setup.tolerance
+    )
+    scaled = jnp.concatenate(
+        [jnp.zeros(1, values.dtype), jnp.nan_to_num(excesses / tally.scales)[:, 0]]
+    )
+    worst = take(
+        jnp.asarray(np.r_[-1, outline.origin_indices], jnp.int32), lax.argmax(scaled, 0, jnp.int32)
+    )
+    return outline.layout.unflatten(values[:, 0]), worst, excesses.sum()
 
 
 def _local_minima(setup: Setup, run: Run) -> LocalMinima:

@@ -38,6 +38,8 @@ def plan_geometry(shared: Shared, row_bytes: int, total: int, device: Any) -> Ge
     n_points, slot_bytes = setup.policy.n_points, packing.n_bytes + row_bytes
     plain, *differentiated = (peak_bytes(program.jaxpr) for program in shared.objective.programs)
     step_bytes = max([n_points * plain, *differentiated])
+    if shared.objective.must_branch:
+        return Geometry(_SLOTS_IN_TURN, 1, is_cpu(device), packing)
     if is_cpu(device):
         slots = _power_of_two(min(_CPU_TILE_BYTES / slot_bytes, _CPU_SLOTS))
         point_bytes = n_points * setup.box.dimension * setup.box.dtype.itemsize

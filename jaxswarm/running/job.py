@@ -20,9 +20,10 @@ from jaxswarm.problem.constraints import (
     Constraint,
     equality_tolerances,
     read_constraints,
+    read_tolerance,
 )
 from jaxswarm.problem.functions import Functions
-from jaxswarm.problem.layout import as_numbers, is_traced
+from jaxswarm.problem.layout import is_traced
 from jaxswarm.problem.program import Program
 from jaxswarm.problem.python import PythonObjective
 from jaxswarm.problem.traced import (
@@ -34,6 +35,7 @@ from jaxswarm.problem.traced import (
 from jaxswarm.problem.workers import open_workers
 from jaxswarm.running.options import Options
 from jaxswarm.running.programs import run_compiled
+from jaxswarm.running.projection import planes_of
 from jaxswarm.running.setup import make_setup
 from jaxswarm.running.state import Row, Setup
 
@@ -110,7 +112,7 @@ class Job:
 
         def at(flat: jax.Array, arrays: Any, by_name: bool) -> list[jax.Array]:
             args = arguments.rebuild(arrays, by_name)
-            return constraint_values(constraints, flat, self.setup.layout.unflatten(flat), args)
+            return constraint_values(constraints, flat, self.setup.layout.unflatten(flat), args)[0]
 
         inputs = flat, arguments.data | {i: rows[0] for i, rows in arguments.rows.items()}
         try:
@@ -158,12 +160,16 @@ def _job_in(dtype: np.dtype, fun: Any, bounds: Any, options: Options) -> Job:
     arguments = read_arguments(options.args, options.in_axes, dtype if options.jit else None)
     _check_rows(arguments, rows, setup, options)
     setup = setup.showing(
-        constraints=bool(functions.constraints), equalities=bool(functions.with_equalities)
-    )
+        constraints=bool(functions.constraints),
+        equalities=bool(functions.with_equalities),
+        guards=any(constraint.guards is not None for constraint in functions.constraints),
+    ).replace(planes=planes_of(functions.constraints, setup.box))
     objective = None
     if options.jit:
         objective = trace_objective(functions, arguments, dtype)
-        objective, setup = _with_slopes(objective, setup.sized(objective.sizes), options.gradient)
+        objective, setup = _with_slopes(
+            objective, setup.sized(objective.shapes.sizes), options.gradient
+        )
     traced = is_traced((setup, rows, objective, arguments.rows)) or precision.is_staging()
     if traced or is_traced(arguments.data):
         options.refuse_python()
@@ -234,11 +240,10 @@ def _with_slopes(
 
 
 def _tolerances(job: Job) -> Any:
-    given, constraints = job.options.equality_tolerance, job.functions.with_equalities
-    if given is not None:
-        given = as_numbers(given, "equality_tolerance")
-        if given.ndim or not (is_traced(given) or 0 <= given < np.inf):
-            raise ValueError(f"equality_tolerance must be one number, 0 or more, not {given}")
+    given, constraints = (
+        read_tolerance(job.options.equality_tolerance),
+        job.functions.with_equalities,
+    )
     if not constraints:
         return None
     points = job.setup.spread_points(TOLERANCE_SAMPLES if given is None else 1)

@@ -162,8 +162,10 @@ def _cond(lanes: Lanes, equation: Any, inputs: list[Value]) -> list[Any] | None:
     return results
 
 
-def _while(lanes: Lanes, equation: Any, inputs: list[Value]) -> list[Any]:
+def _while(lanes: Lanes, equation: Any, inputs: list[Value]) -> list[Any] | None:
     params = equation.params
+    if params["cond_jaxpr"].out_avals[0].shape:  # `jax.vmap` has given it a test for each element.
+        return None
     ends = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     of_test, of_body, state = inputs[: ends[0]], inputs[ends[0] : ends[1]], inputs[ends[1] :]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxswarm.core.score import Score, select, take
 from jaxswarm.core.stages import Stage, Staging
 from jaxswarm.core.stream import Stream
 from jaxswarm.problem.precision import precision_faults
+from jaxswarm.running.projection import projected
 from jaxswarm.running.result import Status
 from jaxswarm.running.state import Batch, History, Run, Setup, Tally, stored
 
@@ -44,6 +46,10 @@ def start(setup: Setup, row: Any = 0, run: Any = 0, earlier: Tally | None = None
         first_violation=jnp.zeros_like(infinity) if "equalities" in setup.shows else None,
         history=History.blank(setup.history_size, box.dtype) if setup.history_size else None,
     )
+    if (outline := setup.sizes.outline) is not None:
+        count = setup.sizes.inequalities + setup.sizes.equalities
+        unknown = jnp.full(outline.layout.dimension + count, jnp.nan, box.dtype)
+        tally = tally.replace(scales=jnp.ones((count, 1), box.dtype), constraints=unknown)
     if earlier is not None:
         tally = select(earlier.nfev > 0, earlier, tally)
     stream = Stream.from_words(*setup.seed).fold(row, run)
@@ -74,6 +80,9 @@ def propose(setup: Setup, run: Run, stage: Stage | None = None) -> Batch:
     points = (
         setup.box.confine(points) if chart is None else chart.outward(chart.inner.confine(points))
     )
+    if setup.planes is not None:
+        project = functools.partial(projected, setup.planes, setup.box)
+        points = lax.cond(proposal.senses, lambda points: points, project, points)
     column, live = lax.iota(jnp.int32, shape[1]), proposal.live
     wants_gradient = bool(setup.shows & SLOPES) and proposal.wants_gradient
     if setup.x0 is not None and (stage is None or stage.opens):
@@ -99,11 +108,20 @@ def absorb(
     setup: Setup, run: Run, batch: Batch, evaluation: Evaluation, stage: Stage | None = None
 ) -> tuple[Run, Decision | None]:
     """Books the values of a batch and tells the policy, or one stage of it."""
-    score, before = evaluation.score(setup.tolerance, batch.live), run
+    before, scales = run, run.tally.scales
+    if (
+        scales is not None
+    ):  # They are set by the first points that count, so scores stay comparable.
+        measure = functools.partial(_scales, evaluation, batch.live, setup.tolerance)
+        scales = lax.cond(run.tally.best.violation == jnp.inf, measure, lambda: run.tally.scales)
+    score = evaluation.score(setup.tolerance, batch.live, scales)
     points, archive = batch.points, run.archive
     if archive is not None:
         archive = archive.add(_inward(setup, setup.box.snap(points)), score, batch.live)
-    run = run.replace(tally=_book(setup, run.tally, batch, score), archive=archive)
+    run = run.replace(
+        tally=_book(setup, run.tally.replace(scales=scales), batch, evaluation, score),
+        archive=archive,
+    )
     if (chart := setup.chart) is not None:
         points = chart.inward(points)
         slopes = jax.tree.map(lambda leaf: leaf * chart.slope(points[:, :1]), evaluation.slopes)
@@ -218,18 +236,31 @@ def _typical(violation: Array) -> Array:
     return jnp.where(counts.any(), jnp.exp(mean), 0)
 
 
-def _book(setup: Setup, tally: Tally, batch: Batch, score: Score) -> Tally:
+def _scales(evaluation: Evaluation, live: Array, tolerance: Array | None) -> Array:
+    """Each constraint's typical size, so that its units do not matter; 1 if that is not known."""
+    if tolerance is not None:
+        evaluation = evaluation.replace(equalities=abs(evaluation.equalities) + tolerance)
+    sizes = jax.vmap(_typical)(jnp.where(live, abs(evaluation.signed), 0))[:, None]
+    return jnp.where(sizes > 0, sizes, 1)
+
+
+def _book(setup: Setup, tally: Tally, batch: Batch, evaluation: Evaluation, score: Score) -> Tally:
     winner = score.argbest()
     champion = score.take(winner)
     improved = champion.beats(tally.best)
     spent = batch.live.sum(dtype=jnp.int32)
-    failures = (batch.live & (score.value == jnp.inf)).sum(dtype=jnp.int32)
+    failures = (batch.live & (score.standing == jnp.inf)).sum(dtype=jnp.int32)
     point = setup.box.snap(take(batch.points, winner[None]))
     best = select(improved, champion, tally.best)
     worse, first_violation = best.beats(score), tally.first_violation
     if first_violation is not None and score.violation is not None:
         first_violation = jnp.where(first_violation > 0, first_violation, _typical(score.violation))
+    constraints = tally.constraints
+    if constraints is not None:
+        found = take(jnp.concatenate([evaluation.constraints, evaluation.signed]), winner)
+        constraints = jnp.where(improved, found, constraints)
     return tally.replace(
+        constraints=constraints,
         best_x=jnp.where(improved | (tally.nfev == 0), point, tally.best_x),
         best=best,
         steps=tally.steps + 1,

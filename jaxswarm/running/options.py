@@ -48,7 +48,7 @@ class Options:
     integrality: Any = _option(None, "init", "train")
     periodic: Any = _option(None, "init", "train")
     constraints: Any = _option(None, "train")
-    equality_tolerance: float | None = _option(None, "train", "sweep")
+    equality_tolerance: float | None = _option(None, "init", "train", "sweep")
     features: Callable[..., Any] | None = _option(None, "train", "sweep")
     gradient: bool | str = _option("auto", "train", "sweep")
     dtype: Any = _option(None, "init", "train", "sweep")

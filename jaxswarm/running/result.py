@@ -40,7 +40,7 @@ _MESSAGES = {
     Status.INFEASIBLE: "No feasible point was found; x is the least infeasible.",
     Status.INVALID_INPUT: "Nothing was evaluated: bounds, x0, seed or a limit is invalid.",
     Status.REFUSED: "The policy is undefined for this objective's negative values.",
-    Status.AGREEMENT: "Enough independent starts reached the best value.",
+    Status.AGREEMENT: "Enough starts reached this value, and none a better one.",
     Status.UNBOUNDED: "x ran to the far end of an open side; there may be no minimum.",
     Status.TOO_FEW_READINGS: "Nothing was fitted: there are fewer readings than parameters.",
 }
@@ -79,6 +79,8 @@ class Result(struct.PyTreeNode):
         flat: Whether several points were evaluated, and all had the same finite value.
         history: The best feasible value in the first `timeline.nfev` evaluations, if asked for.
         minima: The best distinct local minima, if asked for.
+        constraints: What each constraint gave at `x`, in a list if they were given in one.
+        worst_constraint: The place among those values, flattened, of the most violated; or -1.
     """
 
     x: Any
@@ -93,6 +95,8 @@ class Result(struct.PyTreeNode):
     history: Any = None
     timeline: Timeline | None = None
     minima: LocalMinima | None = None
+    constraints: Any = None
+    worst_constraint: Any = None
 
     @property
     def success(self) -> Any:
@@ -104,7 +108,19 @@ class Result(struct.PyTreeNode):
     def message(self) -> Any:
         """The status in words: a string, or an array of strings for a batch."""
         texts = [[_MESSAGES[status] + note for status in Status] for note in ("", _FLAT)]
-        return np.array(texts, object)[np.asarray(self.flat, int), np.asarray(self.status)]
+        messages = np.array(
+            np.array(texts, object)[np.asarray(self.flat, int), np.asarray(self.status)], object
+        )
+        infeasible = np.asarray(self.status) == Status.INFEASIBLE
+        if self.constraints is not None and infeasible.any():
+            named = named_entries([self.constraints], messages.ndim)
+            names = [f"constraints{name.removeprefix('x[0]')}" for name in named]
+            values, worst = list(named.values()), np.asarray(self.worst_constraint)
+            for place in map(tuple, np.argwhere(infeasible & (worst >= 0))):
+                messages[place] += (
+                    f" The worst is {names[worst[place]]} = {values[worst[place]][place]:.6g}."
+                )
+        return messages[()]
 
     def trimmed(self) -> Result:
         """One search's result without the unfilled places of its minima."""

@@ -20,6 +20,7 @@ from jaxswarm.running.options import MOST_EVALS, Options, read_count, read_seed
 from jaxswarm.running.state import Row, Setup
 
 MOST_HISTORY, MOST_MINIMA = 1_000_000, 1000
+_EVALS, _FIT_EVALS = 1000, 4000  # The default budget for each variable.
 _DEFAULT_HISTORY = 10_000
 
 
@@ -34,7 +35,8 @@ def make_setup(limits: Limits, options: Options, dtype: np.dtype) -> tuple[Setup
         upper=_without_skipped(limits.upper, 2, skipped),
     )
     box = make_box(limits, options.integrality, options.periodic, dtype, options.x0 is not None)
-    default_evals = min(1000 * max(layout.dimension, 2), MOST_EVALS)
+    stops_itself = options.loss is not None and options.agreement is not None
+    default_evals = min((_FIT_EVALS if stops_itself else _EVALS) * max(layout.dimension, 2), MOST_EVALS)
     max_evals = read_count(options.max_evals, "max_evals", default_evals) - options.reserved_evals
     known_evals = None if is_traced(max_evals) else int(max_evals)
     if known_evals is not None and known_evals < 1:

@@ -22,7 +22,7 @@ from jaxswarm.running.options import Options, shows_options
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.progress import progress_bar
 from jaxswarm.running.result import Result, Status
-from jaxswarm.running.state import Run, Setup
+from jaxswarm.running.state import Run, Setup, saved_sizes
 from jaxswarm.running.steppers import CompiledStepper, PythonStepper, first_run
 
 _KIND = "search checkpoint"
@@ -125,7 +125,7 @@ def _drive(stepper: CompiledStepper | PythonStepper, opened: Opened) -> Result:
         return (
             opened.description
             | state
-            | {"spent": stepper.nfev, "sizes": tuple(stepper.setup.sizes)}
+            | {"spent": stepper.nfev, "sizes": saved_sizes(stepper.setup.sizes)}
         )
 
     bar = progress_bar(options.progress, int(job.setup.max_evals), "evals", stepper.nfev)

@@ -16,7 +16,11 @@ from jaxswarm.core.evaluation import Sizes
 from jaxswarm.core.policy import Policy, static
 from jaxswarm.core.score import Score
 from jaxswarm.core.stream import Stream
+from jaxswarm.problem.constraints import Outline
 from jaxswarm.problem.layout import Layout, is_key
+from jaxswarm.running.projection import Planes
+
+_MOST_SLOPES = 2**24  # Constraints times variables.
 
 
 class Row(NamedTuple):
@@ -49,6 +53,7 @@ class Setup(struct.PyTreeNode):
     sizes: Sizes = static(Sizes())
     logarithmic: Array | None = None  # A mask, as a column.
     is_open: bool = static(False)
+    planes: Planes | None = None
 
     @property
     def chart(self) -> Chart | None:
@@ -74,7 +79,9 @@ class Setup(struct.PyTreeNode):
 
     def sized(self, sizes: Sizes) -> Setup:
         """The setup once it is known how many outputs the functions have."""
-        return self.replace(sizes=sizes).showing(residuals=sizes.residuals > 0)
+        slopes = (sizes.inequalities + sizes.equalities) * self.box.dimension
+        shown = {"residuals": sizes.residuals > 0, "each constraint": 0 < slopes <= _MOST_SLOPES}
+        return self.replace(sizes=sizes).showing(**shown)
 
     @property
     def constrained(self) -> bool:
@@ -82,6 +89,19 @@ class Setup(struct.PyTreeNode):
 
     def showing(self, **things: bool) -> Setup:
         return self.replace(shows=self.shows | {name for name, shown in things.items() if shown})
+
+
+def saved_sizes(sizes: Sizes) -> tuple[Any, ...]:
+    """As plain data, which `read_sizes` takes."""
+    outline = sizes.outline and (sizes.outline.layout.blank, sizes.outline.origin_indices)
+    return *sizes[:-1], outline
+
+
+def read_sizes(saved: Any) -> Sizes:
+    if saved is None:
+        return Sizes()
+    *counts, outline = saved
+    return Sizes(*counts, outline=outline and Outline(Layout.of(outline[0]), outline[1].tobytes()))  # type: ignore[misc]
 
 
 class History(struct.PyTreeNode):
@@ -111,6 +131,8 @@ class Tally(struct.PyTreeNode):
     varied: Array  # Whether two points have had different scores.
     first_violation: Array | None
     history: History | None
+    scales: Array | None = None  # Each signed constraint's typical size, as a column.
+    constraints: Array | None = None  # At the best point: as the user gave them, and then signed.
 
 
 class KeyWords(struct.PyTreeNode):

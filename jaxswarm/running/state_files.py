@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxswarm.core.box import Box
-from jaxswarm.core.evaluation import Sizes
 from jaxswarm.files.leaves import named_leaves, restore_leaves
 from jaxswarm.files.storage import PathLike, load_tree, save_tree
 from jaxswarm.problem import precision
@@ -18,7 +16,7 @@ from jaxswarm.running import loop
 from jaxswarm.running.asktell import first_state
 from jaxswarm.running.checkpoints import is_all_ours
 from jaxswarm.running.programs import run_compiled
-from jaxswarm.running.state import Setup, State
+from jaxswarm.running.state import Setup, State, read_sizes, saved_sizes
 
 _KIND = "ask/tell state"
 _ARRAYS = ("seed", "x0", "max_evals", "target", "patience", "valid", "history_stride", "tolerance",
@@ -33,10 +31,10 @@ def save_state(state: State, path: PathLike) -> None:
     if np.ndim(state.asked):
         raise ValueError("state holds a batch of searches; save them one at a time")
     setup = state.setup
-    point = setup.layout.unflatten(np.zeros(setup.layout.dimension, bool))
+    point = setup.layout.blank
     contents = {
         "setup": {name: getattr(setup, name) for name in _SETTINGS + _ARRAYS}
-        | {"shows": sorted(setup.shows), "sizes": tuple(setup.sizes)},
+        | {"shows": sorted(setup.shows), "sizes": saved_sizes(setup.sizes)},
         "box": named_leaves(setup.box),
         "narrow_box": named_leaves(state.narrow_box),
         "point": point if _is_plain(point) else None,
@@ -56,10 +54,9 @@ def load_state(path: PathLike, bounds: Any = None) -> State:
     elif saved["point"] is None:
         raise ValueError(f"{path} cannot name the classes in its bounds; pass bounds= again")
     else:
-        leaves, structure = jax.tree.flatten(saved["point"])
-        layout = Layout(structure, tuple(leaf.shape for leaf in leaves))
+        layout = Layout.of(saved["point"])
     shows = frozenset(saved["setup"].pop("shows"))
-    sizes = Sizes(*saved["setup"].pop("sizes", ()))
+    sizes = read_sizes(saved["setup"].pop("sizes", None))
     setup = Setup(**saved["setup"], box=box, layout=layout, shows=shows, sizes=sizes)
     with precision.computing_in(box.dtype, precision.host_device(), before=False, after=False):
         new = run_compiled(first_state, setup, None)

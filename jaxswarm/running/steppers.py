@@ -155,10 +155,7 @@ class PythonStepper:
         points, journal = under_way or (None, {})
         batch, fixed, packed, request = run_compiled(_open, setup, run, points)
         now = _Moment.of(packed, request, int(run.tally.nfev))
-        for name, done in journal.items():  # A new budget may have changed how many are live.
-            now.journal[name] = {
-                i: out for i, out in done.items() if i >= 0 or len(out) == len(now.points)
-            }
+        now.journal.update(journal)
         self.program: Any = None
         packings = Packing.of(setup), Packing.of((run, batch))
         self.setup, self.fixed, self.packings, self.now = setup, fixed, packings, now
@@ -176,7 +173,7 @@ class PythonStepper:
     def witness(self) -> Witness:
         """A point of this step whose value is in, or one whose value is NaN."""
         for index, value in self.now.journal.get("fun", {}).items():
-            if index < len(self.now.points):
+            if index < len(self.now.points) and (index >= 0 or len(value) == len(self.now.points)):
                 return Witness(self.now.points[max(index, 0)], np.ravel(value)[0])
         return Witness(None, np.nan)
 
@@ -190,9 +187,12 @@ class PythonStepper:
 
     def advance(self, single_step: bool) -> None:
         now = self.now
-        evaluation = self.objective.evaluate(now.points, self.args, now.journal)
+        evaluation = self.objective.evaluate(
+            now.points, self.args, now.journal, self.setup.sizes.residuals
+        )
         if evaluation.sizes != self.setup.sizes:
-            if any(self.setup.sizes) and now.nfev:
+            known = zip(self.setup.sizes[:-1], evaluation.sizes, strict=False)
+            if now.nfev and any(old and old != new for old, new in known):
                 raise ValueError("fun and constraints must return as many values at every point")
             setup = self.setup.sized(evaluation.sizes)
             self._open(setup, regrown(setup, self.run), self.under_way)

@@ -29,9 +29,13 @@ SCHEDULE = (
 INTEGER_SCHEDULE = (*["differential"] * 5, *["small local cloud"] * 7)
 _INTEGER_BUDGET = 1500
 # Weights that were trained without a move cannot judge it, so its problems follow a schedule.
-_SPECIALISTS = {
-    "least squares": (*["least squares"] * 8, "small cloud", *["least squares"] * 2, "small local cloud"),
-}  # fmt: skip
+# The first whose moves are usable applies. "" leaves a part of the budget to the network.
+_SPECIALISTS = (
+    (*["least squares"] * 8, "small cloud", *["least squares"] * 2, "small local cloud"),
+    ("sqp", "exchange", "sqp", "", "exchange", "sqp") * 2,
+    ("sqp", "sqp", "sqp", "", "", "sqp", "", "", "sqp", "", "", "sqp"),
+    ("", "exchange", "") * 4,
+)  # fmt: skip
 _MANY_STARTS = (*["multistart"] * 4, "small cloud", "descent") * 2
 _HIDDEN = (64, 64)
 _BARRED = -1e9
@@ -141,12 +145,13 @@ class Controller(LearnedPolicy):
         able = [move for move in self.allowed if move.needs <= shows]
         able = [move for move in able if not any(move.name in each.replaces for each in able)]
         plan = self._specialist_plan([move.name for move in able])
-        return [move for move in able if not plan or move.name in plan]
+        return [move for move in able if not plan or {move.name, ""} & set(plan)]
 
     def _specialist_plan(self, usable: Sequence[str]) -> list[str]:
-        unscored = set(usable) - set(self.outputs) if self.controller == "learned" else ()
-        plan = next((plan for name, plan in _SPECIALISTS.items() if name in unscored), ())
-        return [name for name in plan if name in usable]
+        for plan in _SPECIALISTS if self.controller == "learned" and not self.explores else ():
+            if (named := set(plan) - {""}) <= set(usable) and named - set(self.outputs):
+                return list(plan)
+        return []
 
     def observation(self, record: features.Record, move: Array, search: Search) -> Array:
         """The features that `inputs` names."""
@@ -162,11 +167,15 @@ class Controller(LearnedPolicy):
         usable = [move.name for move in self.usable(search.shows)]
         if self.controller == "schedule":
             return self._scheduled(self._among(usable, self.schedule) or usable, observation)
-        if special := self._specialist_plan(usable):
+        special = self._specialist_plan(usable)
+        if special and "" not in special:
             return self._scheduled(special, observation)
         if (search.n_minima or search.wants_agreement) and "multistart" in usable:
             return self._scheduled(self._among(usable, _MANY_STARTS), observation)
         drawn = search.stream.categorical("move", self._logits(observation, usable))
+        if special:
+            planned = self._scheduled(special, observation)
+            return jnp.where(planned < 0, drawn, planned)
         plan = self.integer_schedule if self.controller == "learned" and not self.explores else ()
         if not ({"integers", "constraints"} <= search.shows and plan and set(plan) <= set(usable)):
             return drawn
@@ -199,6 +208,13 @@ class Controller(LearnedPolicy):
         scores: Any = self._network.apply({"params": self.params}, observation)
         unscored = [(0, 0)] * (scores.ndim - 1) + [(0, len(choices) - len(self.outputs))]
         scores = jnp.pad(scores, unscored)
+        for move in self.allowed:  # An unscored move is as good as the best that it replaces.
+            replaced = np.array(
+                [name in move.replaces and name in self.outputs for name in choices]
+            )
+            if move.name not in self.outputs and replaced.any():
+                best = jnp.where(replaced, scores, _BARRED).max(-1, keepdims=True)
+                scores = jnp.where(np.array(choices) == move.name, best, scores)
         stands_for = [[each in self._standing_for(name) for each in choices] for name in choices]
         scheduled = jnp.asarray(stands_for)[self._scheduled(self.schedule, observation)]
         if self.explores:
@@ -207,7 +223,9 @@ class Controller(LearnedPolicy):
         return self.sharpness * (scores + lean * scheduled) + barred
 
     def _scheduled(self, schedule: Sequence[str], observation: Array) -> Array:
-        plan = jnp.asarray([self.choices.index(name) for name in schedule], jnp.int32)
+        plan = jnp.asarray(
+            [self.choices.index(name) if name else -1 for name in schedule], jnp.int32
+        )
         part = (features.progress_in(observation, self.inputs) * len(plan)).astype(jnp.int32)
         return take(plan, jnp.minimum(part, len(plan) - 1))
 

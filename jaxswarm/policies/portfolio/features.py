@@ -27,7 +27,7 @@ _NAMES = (
     "barren: {move}", "age: {report}", "lasted: {report}", "restarts: {report}",
     "first own: {report}", "second own: {report}", "third own: {report}", "last move: {move}",
     "dimension", "has gradient", "has constraints", "has equalities", "has integers", "float32",
-    "infeasible", "opening", "endgame", "progress", "usable: {move}",
+    "infeasible", "opening", "endgame", "progress", "usable: {move}", "repair: {move}", "violation",
 )  # fmt: skip
 
 
@@ -60,6 +60,7 @@ class Record(struct.PyTreeNode):
     barren: Array  # evaluations since it improved the best,
     gain: Array  # and the improvement in its last turn.
     reports: Array  # A row for each, as it was last made.
+    repair: Array  # For each move, the share of the violation that its last turn removed.
 
     @classmethod
     def blank(cls, search: Search, n_moves: int, n_reports: int) -> Record:
@@ -67,7 +68,9 @@ class Record(struct.PyTreeNode):
         nought, counts = jnp.zeros((), dtype), jnp.zeros(n_moves, jnp.int32)
         reports = jnp.tile(Report().as_vector(dtype), (n_reports, 1))
         unset, gain = nought + jnp.inf, counts.astype(dtype)
-        return cls(nought, unset, unset, nought, zero, zero, nought, counts, counts, gain, reports)
+        return cls(
+            nought, unset, unset, nought, zero, zero, nought, counts, counts, gain, reports, gain
+        )
 
     def after_turn(self, move: Array, row: Array, report: Array, search: Search) -> Record:
         """Books the turn that `move` has just had. The opening, as move -1, only sets the scale."""
@@ -89,6 +92,11 @@ class Record(struct.PyTreeNode):
             barren=jnp.where(played & improved, 0, self.barren + spent),
             gain=jnp.where(played, gain, self.gain),
             reports=jnp.where(reported, report, self.reports),
+            repair=jnp.where(
+                played,
+                jnp.where(violation < self.violation, 1 - violation / self.violation, 0),
+                self.repair,
+            ),
         )
 
 
@@ -139,6 +147,10 @@ def observe(record: Record, move: Array, usable: Sequence[bool], search: Search)
             jnp.stack([record.violation > 0, move < 0, search.progress > _ENDGAME]),
             4 * search.progress[None] - 2,
             jnp.asarray(usable),
+            2 * record.repair,
+            jnp.where(
+                record.violation > 0, jnp.log10(jnp.clip(record.violation, 1e-9, 10)) / 6 + 2, 0
+            )[None],
         ],
         dtype=jnp.float32,
     )

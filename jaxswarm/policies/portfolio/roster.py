@@ -141,7 +141,11 @@ class Roster:
             spare = 0, search.n_points - count
             points = jnp.pad(proposal.points.astype(search.box.dtype), ((0, 0), spare), "edge")
             return Proposal(
-                points, jnp.pad(live, spare), jnp.bool_(proposal.wants_gradient), shares
+                points,
+                jnp.pad(live, spare),
+                jnp.bool_(proposal.wants_gradient),
+                shares,
+                jnp.bool_(proposal.senses),
             )
 
         branches = [functools.partial(widened, place) for place in range(len(asks))]
