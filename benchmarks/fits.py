@@ -24,7 +24,33 @@ from regressions import REGRESSIONS, Regression
 import jaxswarm
 
 DIGITS = 1e-4
-NIST = ["BENNETT5", "BOXBOD", "CHWIRUT1", "CHWIRUT2", "DANIWOOD", "ECKERLE4", "ENSO", "GAUSS1", "GAUSS2", "GAUSS3", "HAHN1", "KIRBY2", "LANCZOS1", "LANCZOS2", "LANCZOS3", "MGH09", "MGH10", "MGH17", "MISRA1A", "MISRA1B", "MISRA1C", "MISRA1D", "NELSON", "RAT42", "RAT43"]
+NIST = [
+    "BENNETT5",
+    "BOXBOD",
+    "CHWIRUT1",
+    "CHWIRUT2",
+    "DANIWOOD",
+    "ECKERLE4",
+    "ENSO",
+    "GAUSS1",
+    "GAUSS2",
+    "GAUSS3",
+    "HAHN1",
+    "KIRBY2",
+    "LANCZOS1",
+    "LANCZOS2",
+    "LANCZOS3",
+    "MGH09",
+    "MGH10",
+    "MGH17",
+    "MISRA1A",
+    "MISRA1B",
+    "MISRA1C",
+    "MISRA1D",
+    "NELSON",
+    "RAT42",
+    "RAT43",
+]
 PEAK_BOUNDS = [(0, 5), (0, 10), (0.1, 2), (0, 5), (0, 10), (0.1, 2), (-1, 1), (-2, 2)]
 
 

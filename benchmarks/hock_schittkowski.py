@@ -32,7 +32,9 @@ def _design(problem):
     known = [problem.y0, *([] if problem.expected_result is None else [problem.expected_result])]
     reach = REACH * np.maximum(abs(np.array(known, float)).max(0), 1)
     lower, upper = np.array(problem.bounds or (-reach, reach), float)
-    box = np.column_stack([np.where(lower > -np.inf, lower, -reach), np.where(upper < np.inf, upper, reach)])
+    box = np.column_stack(
+        [np.where(lower > -np.inf, lower, -reach), np.where(upper < np.inf, upper, reach)]
+    )
 
     def side(index, sign):
         def values(x):
@@ -43,4 +45,6 @@ def _design(problem):
     def fun(x):
         return problem.objective(jnp.asarray(x), problem.args)
 
-    return Design(problem.name, fun, side(1, -1), side(0, 1), box, float(problem.expected_objective_value))
+    return Design(
+        problem.name, fun, side(1, -1), side(0, 1), box, float(problem.expected_objective_value)
+    )

@@ -41,15 +41,32 @@ def fit_cosines(t, series, **options):
     )
 
 
+def fertility_rates():
+    """The years, and the rates of the countries that have at least ten."""
+    years, table = fertility.load()
+    return years, table[table.count(axis=1) >= 10].to_numpy()
+
+
 def fertility_loss(x, years, rates):
-    """The example's loss in float64, on a flat point."""
-    return fertility.loss(dict(zip(fertility.BOUNDS, x, strict=True)), years, rates, np)
+    """The mean squared error of the example's model, over the years that have a rate."""
+    xp, (before, after, midpoint, steepness) = x.__array_namespace__(), x
+    curve = before + (after - before) * (1 + xp.tanh(steepness / 2 * (years - midpoint))) / 2
+    return (xp.where(xp.isnan(rates), 0, curve - rates) ** 2).sum() / (~xp.isnan(rates)).sum()
+
+
+def fit_fertility(years, rates, **options):
+    """As a plain objective, which any policy and release can search."""
+    bounds = list(fertility.BOUNDS.values())
+    return jaxswarm.minimize_batch(
+        fertility_loss, bounds, args=(years, rates), in_axes=(None, 0), **options
+    )
 
 
 def fertility_losses(fits, years, rates):
     """Our fits' losses, computed as SciPy's are."""
-    points = np.column_stack([fits.x[name] for name in fertility.BOUNDS]).astype(float)
-    return np.array([fertility_loss(x, years, row) for x, row in zip(points, rates, strict=True)])
+    return np.array(
+        [fertility_loss(x, years, row) for x, row in zip(np.float64(fits.x), rates, strict=True)]
+    )
 
 
 def scipy_fits(loss, bounds, t, rows):

@@ -38,7 +38,7 @@ def cosines(options):
 
 def fertility_fits(options):
     """Fertility declines, warm, against SciPy's differential evolution at its defaults"""
-    years, _, rates, _ = fertility.load()
+    years, rates = cases.fertility_rates()
     if options.peers:
         bounds = fertility.BOUNDS.values()
         theirs, their_seconds = timed(cases.scipy_fits, cases.fertility_loss, bounds, years, rates)
@@ -46,8 +46,8 @@ def fertility_fits(options):
             "seconds": round(their_seconds, 3)
         }
     for policy in options.policies:
-        fertility.fit(years, rates, policy=policy)  # Compiles.
-        fits, seconds = timed(fertility.fit, years, rates, policy=policy)
+        cases.fit_fertility(years, rates, policy=policy)  # Compiles.
+        fits, seconds = timed(cases.fit_fertility, years, rates, policy=policy)
         ours = cases.fertility_losses(fits, years, rates)
         row = {"optimizer": policy, "mean loss": ours.mean(), "seconds": round(seconds, 3)}
         if options.peers:

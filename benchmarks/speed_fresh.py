@@ -33,14 +33,12 @@ def many_searches(jaxswarm, **options):
 def warm_batch(jaxswarm, work, float64):
     """The default policy's least time of five, in this release or in 0.1."""
     import jax
+    import real_cases
 
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    import fertility
-
-    years, _, rates, _ = fertility.load()
+    years, rates = real_cases.fertility_rates()
     options = {"dtype": "float64" if float64 else "float32"} if hasattr(jaxswarm, "Move") else {}
     if work == "fertility":
-        call = functools.partial(fertility.fit, years, rates, **options)
+        call = functools.partial(real_cases.fit_fertility, years, rates, **options)
     else:
         problem = jaxswarm.objectives.rosenbrock, [(-5, 5)] * 10
         call = functools.partial(

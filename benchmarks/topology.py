@@ -45,7 +45,7 @@ def main():
     print(f"## 30-D, 20 particles, 20,000 evaluations, 95% intervals\n\n{as_markdown(rows)}\n")
 
     t, series, good = cases.cosine_series()
-    years, _, rates, _ = fertility.load()
+    years, rates = cases.fertility_rates()
     if options.peers:
         theirs = cases.scipy_fits(cases.fertility_loss, fertility.BOUNDS.values(), years, rates)
     rows = []
@@ -54,7 +54,7 @@ def main():
         fits = cases.fit_cosines(t, series, max_evals=6_000, **settings)
         rows.append({"policy": label, "cosines, 6,000": f"{np.mean(fits.fun <= good):.1%}"})
         for budget in FERTILITY_BUDGETS if options.peers else ():
-            fits = fertility.fit(years, rates, max_evals=budget, **settings)
+            fits = cases.fit_fertility(years, rates, max_evals=budget, **settings)
             close = cases.fertility_losses(fits, years, rates) <= 1.01 * theirs
             rows[-1][f"fertility, {budget:,}"] = f"{close.mean():.1%}"
     print(f"## Share of good fits, by evaluations a fit\n\n{as_markdown(rows)}")

@@ -59,7 +59,9 @@ def rings():
 
 
 def plot(layouts):
-    figure, axes = plt.subplots(1, len(layouts), figsize=(9, 4.6), layout="constrained", sharey=True)
+    figure, axes = plt.subplots(
+        1, len(layouts), figsize=(9, 4.6), layout="constrained", sharey=True
+    )
     for ax, (name, layout) in zip(axes, layouts.items(), strict=True):
         ax.add_patch(plt.Circle((0, 0), RADII[16], fill=False, linestyle="--", color="grey"))
         for spot in layout:  # Discs that touch are two diameters apart.
@@ -76,7 +78,9 @@ def main(arguments=None):
     parser.add_argument("--out", type=Path, default=Path("results/wind_farm.png"))
     options = parser.parse_args(arguments)
 
-    farm = jaxswarm.minimize(lambda x: -energy(x), site(), constraints=rules, max_evals=options.max_evals)
+    farm = jaxswarm.minimize(
+        lambda x: -energy(x), site(), constraints=rules, max_evals=options.max_evals
+    )
     with jax.enable_x64():
         print(f"The rings give {energy(rings()):,.0f} MWh a year, and the search {-farm.fun:,.0f}.")
         print(f"{(farm.constraints['boundary'] > -1).sum()} turbines stand on the boundary.")

@@ -7,6 +7,8 @@ import numpy as np
 
 from jaxswarm.experiments import drawing
 from jaxswarm.files.policies import resolve_policy
+from jaxswarm.fitting import bands
+from jaxswarm.fitting.fit import Fit
 from jaxswarm.problem.bounds import read_bounds
 from jaxswarm.running import asktell
 from jaxswarm.running.job import make_job
@@ -102,6 +104,40 @@ def animation(
     from matplotlib.animation import FuncAnimation
 
     return FuncAnimation(ax.get_figure(root=True), show, n_steps, interval=120)  # type: ignore[arg-type]
+
+
+def fit(
+    fit: Fit,
+    model: Callable[..., Any],
+    t: Any,
+    y: Any,
+    *,
+    sigma: Any = None,
+    row: Any = None,
+    args: tuple[Any, ...] = (),
+    level: float = 0.95,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The readings, the fitted curve with its confidence band, and the residuals underneath.
+
+    `model`, `t`, `y`, `sigma` and `args` are as `curve_fit` had them. `row` picks a fit of a batch.
+    """
+    curve = bands.curve_of(fit, model, t, y, sigma, row, args, level)
+    ax = _axes(ax)
+    colour = ax.plot(curve.grid, curve.values, label="fit")[0].get_color()
+    ax.fill_between(
+        curve.grid, *curve.band, color=colour, alpha=0.25, linewidth=0, label=f"{level:.0%} band"
+    )
+    ax.errorbar(
+        curve.t, curve.y, curve.sigma, fmt=".", color="black", elinewidth=0.6, label="readings"
+    )
+    ax.tick_params(labelbottom=False)
+    ax.legend()
+    below = ax.inset_axes((0, -0.33, 1, 0.28), sharex=ax)
+    below.axhline(0, color=colour)
+    below.errorbar(curve.t, curve.residuals, curve.sigma, fmt=".", color="black", elinewidth=0.6)
+    below.set_ylabel("residual")
+    return ax
 
 
 class _Step(NamedTuple):

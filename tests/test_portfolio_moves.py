@@ -13,8 +13,8 @@ from jaxswarm.core.policy import Feedback, Search
 from jaxswarm.core.score import Score
 from jaxswarm.core.stream import Stream
 from jaxswarm.moves import MOVES, cloud_rates, curvature, flock
-from jaxswarm.moves.decades import Stretch
 from jaxswarm.moves.cloud import Cloud, Clouds
+from jaxswarm.moves.decades import Stretch
 
 D, N = 5, 8
 BOX = Box(np.full((D, 1), -5.0), np.full((D, 1), 5.0))
@@ -84,7 +84,9 @@ def test_cloud_weights_favour_the_better_half_and_keep_the_matrix_positive(dimen
 
 def cloud_about(centre, sigma, swarms):
     search = search_at(centre)
-    cloud = Cloud.waiting(search).restarted(search, centre, jnp.float64(sigma), Stretch.none(search.box))
+    cloud = Cloud.waiting(search).restarted(
+        search, centre, jnp.float64(sigma), Stretch.none(search.box)
+    )
     return Clouds(cloud.replace(swarms=jnp.int32(swarms)), cloud, jnp.bool_(False))
 
 

@@ -29,18 +29,21 @@ def test_the_fertility_demo_agrees_with_least_squares(tmp_path, capsys):
     assert (tmp_path / "fits.png").stat().st_size > 10_000
     assert any(line.startswith("Too little data") and "Monaco" in line for line in lines)
 
-    years, countries, rates, _ = demo["load"]()
-    kenya = rates[countries.index("Kenya")]
+    years, rates = demo["load"]()
+    kenya = rates.loc["Kenya"].to_numpy()
     assert np.isnan(kenya).any()
-    expected, _ = scipy.optimize.curve_fit(
+    expected, covariance = scipy.optimize.curve_fit(
         lambda t, high, low, middle, rate: low + (high - low) / (1 + np.exp(rate * (t - middle))),
         years,
         kenya,
         p0=[8, 4, 1990, 0.1],
         nan_policy="omit",
     )
-    (printed,) = (line.split()[1:5] for line in lines if line.startswith("Kenya"))
-    np.testing.assert_allclose(np.array(printed, float), expected, atol=0.03)
+    (printed,) = (line.replace("+-", "").split()[1:] for line in lines if line.startswith("Kenya"))
+    np.testing.assert_allclose(np.array(printed[::2], float), expected, atol=0.006)
+    np.testing.assert_allclose(
+        np.array(printed[1::2], float), np.diag(covariance) ** 0.5, atol=0.006
+    )
 
 
 def test_aio(tmp_path):

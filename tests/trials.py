@@ -96,3 +96,8 @@ def assert_same(first, second):
     assert jax.tree.structure(first) == jax.tree.structure(second)
     for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
         np.testing.assert_array_equal(np.asarray(a), np.asarray(b), strict=True)
+
+
+def alone(move):
+    """A Portfolio of one move, which compiles in half the time."""
+    return jaxswarm.Portfolio(moves=(move,), controller="schedule", schedule=(move,))

@@ -63,6 +63,7 @@ class MarquardtMove(WalkMove):
     uses: ClassVar[frozenset[str]] = frozenset({"residual slopes"})
     replaces: ClassVar[frozenset[str]] = frozenset({"descent", "multistart"})
     scouted_swarms: ClassVar[int] = 2
+    copy_odds: ClassVar[float] = 0.5
 
     def outputs(self, source: Any) -> Array:
         return source.residuals

@@ -21,7 +21,7 @@ from jaxswarm.moves.walk import Point, Verdict, WalkMove
 _FIRST_RADIUS, _SHRINK, _GROW = 0.15, 0.3, 2.0
 _FIRST_STEPS, _FIRST_INTEGER_STEPS = (0.03, 0.3), (0.3, 300)  # Before the curvature is known.
 _LONGEST_STEP = 0.35  # A power of the rounding unit, for the step that ignores all constraints.
-_WIDEST_MARGIN = 1e-4
+_MARGIN, _WIDEST_MARGIN = 1.5, 1e-4  # The first is in errors of the last step.
 _DIVE_ODDS = 0.6  # That an attempt moves the integers too.
 _SPARE_ROWS = 16  # A step sees the nearest inequalities: two for each variable, and these.
 _PENALTY_ABOVE, _PENALTY_DECAY = 1.5, 0.4
@@ -150,7 +150,10 @@ class SQPMove(WalkMove):
         )
         strayed = jnp.where(errors != 0, abs(errors) / take(old.norms, old.chosen), 0).max()
         corrects = ~accepted & ~last.corrects & (strayed > 100 * eps) & (strayed < length / 2)
-        corrects &= (point.score.value == jnp.inf) | (_merit_fall(state, point.score.value, point.outputs[1:] - _spread(errors, old), search) > 0)
+        corrects &= (point.score.value == jnp.inf) | (
+            _merit_fall(state, point.score.value, point.outputs[1:] - _spread(errors, old), search)
+            > 0
+        )
 
         state = common.when(
             accepted, lambda state: _moved(state, point, errors, first, search), state
@@ -158,7 +161,11 @@ class SQPMove(WalkMove):
         radius = jnp.where(
             fall > last.predicted / 2, jnp.maximum(state.radius, _GROW * length), state.radius
         )
-        radius = jnp.where(accepted, radius, jnp.where(corrects, state.radius, _SHRINK * jnp.minimum(length, state.radius)))
+        radius = jnp.where(
+            accepted,
+            radius,
+            jnp.where(corrects, state.radius, _SHRINK * jnp.minimum(length, state.radius)),
+        )
         state = state.replace(radius=jnp.where(first, state.radius, jnp.minimum(radius, 1)))
 
         model, value = state.model, state.model.score.value
@@ -194,7 +201,8 @@ class SQPMove(WalkMove):
             target=target,
             slope=jnp.zeros_like(model.slope),
             converged=settled | (stalled & feasible) | (feasible & (nudges > 0)),
-            gives_up=(idle >= _PATIENCE) | (state.steps > _MOST_STEPS * (box.dimension + 8))
+            gives_up=(idle >= _PATIENCE)
+            | (state.steps > _MOST_STEPS * (box.dimension + 8))
             | (nudges > _MOST_NUDGES)
             | (target == model.x).all() & (nudges > 1),
             leeway=2 * leeway,
@@ -266,7 +274,7 @@ def _moved(state: SQP, point: Point, errors: Array, first: Array, search: Search
         4 * eps if "guards" not in search.shows or "gradient" in search.shows else 4 * eps**0.5
     ) * (abs(normals) * sizes).sum(0)
     missed = _spread(errors, old)
-    margins = jnp.where(first, 0, jnp.clip(MARGIN * missed, 0, _WIDEST_MARGIN * norms)) + floor
+    margins = jnp.where(first, 0, jnp.clip(_MARGIN * missed, 0, _WIDEST_MARGIN * norms)) + floor
 
     s = box.relative(box.difference(point.x, old.x))[:, 0]
     y = (
@@ -301,9 +309,6 @@ def _moved(state: SQP, point: Point, errors: Array, first: Array, search: Search
         margins=margins,
         first_value=jnp.where(old.score.value < jnp.inf, state.first_value, point.score.value),
     )
-
-
-MARGIN = 0.5
 
 
 def _planned(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -16,12 +14,12 @@ from jaxswarm.moves import common
 from jaxswarm.moves.decades import Stretch
 
 _FIRST_INDEPENDENT = 3  # Attempts before any hop, since only these can agree.
-_FEWEST_REDRAWN, _MOST_REDRAWN = 1.0, 0.6  # By a hop: a number of variables, and a share.
-MR=lambda d:_MOST_REDRAWN
+# Independent starts do less in more dimensions. Their share is this over the dimension, in a range.
+_INDEPENDENT, _INDEPENDENT_SHARES = 4, (0.1, 0.5)
+_MOST_REDRAWN, _MOST_SHARE_REDRAWN = 6, 0.6  # Variables that a hop draws anew.
 _JITTERS = (0.0003, 0.1)  # How far it moves the others, in widths of the box.
-# Odds that a hop draws a run of neighbouring variables, and that a candidate copies others.
-_RUN_ODDS, _COPY_ODDS = 0.6, 0.5
-_NEXT_ODDS = 0.7
+# Odds that a hop draws a run of neighbouring variables, and that it moves integers by one alone.
+_RUN_ODDS, _NEXT_ODDS = 0.6, 0.7
 _COPY_JITTER = 0.5  # The most, as a share of the value.
 
 
@@ -41,12 +39,17 @@ class Start(struct.PyTreeNode):
         return cls(jnp.zeros(box.least.shape, bool), jnp.zeros((), box.dtype), jnp.bool_(False))
 
     @classmethod
-    def drawn(cls, search: Search, at_best: Array, hop_odds: Any, restarts: Array) -> Start:
+    def drawn(cls, search: Search, at_best: Array, restarts: Array) -> Start:
         dimension, (hop, block, place) = search.box.dimension, search.stream.uniform("hop", (3,))
-        hops = (hop < hop_odds) & (restarts >= _FIRST_INDEPENDENT)
+        most = min(_MOST_REDRAWN / dimension, _MOST_SHARE_REDRAWN)
+        hops = (hop > float(np.clip(_INDEPENDENT / dimension, *_INDEPENDENT_SHARES))) & (
+            restarts >= _FIRST_INDEPENDENT
+        )
         run = (common.columns(dimension)[:, None] / np.float32(dimension) + place) % 1
         draws = jnp.where(block < _RUN_ODDS, run, search.stream.uniform("redrawn", run.shape))
-        chosen = draws <= jnp.maximum(common.log_uniform(search, "share", _FEWEST_REDRAWN / dimension, MR(dimension)), draws.min())
+        chosen = draws <= jnp.maximum(
+            common.log_uniform(search, "share", 1 / dimension, most), draws.min()
+        )
         # The best of the opening's uniform points is as independent as any later draw.
         opens = (restarts == 0) & (search.n_starts == 0)
         return cls(
@@ -55,7 +58,7 @@ class Start(struct.PyTreeNode):
             is_independent=jnp.where(at_best, opens, ~hops),
         )
 
-    def candidates(self, search: Search, stretch: Stretch) -> Array:
+    def candidates(self, search: Search, stretch: Stretch, copy_odds: float) -> Array:
         """A swarm of them, in the stretch's coordinates."""
         box, stream, count = search.box, search.stream, search.n_points
 
@@ -71,7 +74,7 @@ class Start(struct.PyTreeNode):
             copied = take(search.best_x[:, 0], source % box.dimension) * (
                 1 + _COPY_JITTER * reach**2 * shakes
             )
-            copies = (copy < _COPY_ODDS) & ~box.outside(copied)
+            copies = (copy < copy_odds) & ~box.outside(copied)
             drawn = jnp.where(copies, stretch.inward(box, box.confine(copied)), uniform)
             points = jnp.where(self.drawn_anew, drawn, box.confine(shaken))
             if box.integral is None:

@@ -77,16 +77,15 @@ class WalkMove(Move):
     """A local method, restarted at the best point, near it, or anywhere.
 
     Attributes:
-        hop_odds: How often a restart changes part of the best point instead of drawing anew.
         exact: In a mode, whether every memory that it serves is about to take JAX's slopes.
     """
 
-    hop_odds: Any = 0.5
     exact: bool | None = static(None)
 
     # Whether it takes differences where JAX's slopes are not finite. If not, those count as 0.
     falls_back: ClassVar[bool] = False
     scouted_swarms: ClassVar[int] = 1
+    copy_odds: ClassVar[float] = 0  # That a hop's candidate takes the values of other variables.
 
     def outputs(self, source: Evaluation | Slopes) -> Array:
         """What it models, along the first axis of an evaluation or the last of its slopes."""
@@ -148,7 +147,7 @@ class WalkMove(Move):
         overtaken = search.best.standing != old.descended_to
 
         def restarted(old: Walk) -> Walk:
-            start = starts.Start.drawn(search, overtaken, self.hop_odds, old.restarts)
+            start = starts.Start.drawn(search, overtaken, old.restarts)
             stretch = Stretch.drawn(search, start.drawn_anew.any() | (old.restarts == 0))
             return self.init(search).replace(
                 start=start,
@@ -172,7 +171,7 @@ class WalkMove(Move):
             return Proposal(walk.stretch.outward(box, walk.trial), wants_gradient=True)
 
         def candidates() -> tuple[Array, Array]:
-            points = walk.start.candidates(search, walk.stretch)
+            points = walk.start.candidates(search, walk.stretch, self.copy_odds)
             return points, jnp.ones(count, bool)
 
         def near_trial() -> tuple[Array, Array]:

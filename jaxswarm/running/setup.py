@@ -36,7 +36,9 @@ def make_setup(limits: Limits, options: Options, dtype: np.dtype) -> tuple[Setup
     )
     box = make_box(limits, options.integrality, options.periodic, dtype, options.x0 is not None)
     stops_itself = options.loss is not None and options.agreement is not None
-    default_evals = min((_FIT_EVALS if stops_itself else _EVALS) * max(layout.dimension, 2), MOST_EVALS)
+    default_evals = min(
+        (_FIT_EVALS if stops_itself else _EVALS) * max(layout.dimension, 2), MOST_EVALS
+    )
     max_evals = read_count(options.max_evals, "max_evals", default_evals) - options.reserved_evals
     known_evals = None if is_traced(max_evals) else int(max_evals)
     if known_evals is not None and known_evals < 1:
