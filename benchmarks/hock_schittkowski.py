@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+DEAR = [
+    f"HS{n}" for n in range(88, 93)
+]  # Each evaluation sums a long series, and takes minutes in all.
 REACH = 10  # An open side lies this many times the size of the start or solution from 0.
 
 
@@ -23,7 +26,7 @@ class Design(NamedTuple):
 def designs(module):
     """Those with a known optimum among the classes of `sif2jax.cutest`. Call it with x64 on."""
     names = sorted((n for n in dir(module) if re.fullmatch(r"HS\d+", n)), key=lambda n: int(n[2:]))
-    for problem in (getattr(module, name)() for name in names):
+    for problem in (getattr(module, name)() for name in names if name not in DEAR):
         if hasattr(problem, "constraint") and problem.expected_objective_value is not None:
             yield _design(problem)
 

@@ -32,6 +32,7 @@ SHOWABLE = SLOPES | {
     "integers",
     "few variables",
     "each constraint",  # Their number is known, and their slopes fit in memory.
+    "unsized",  # No call has shown yet how many constraints or residuals there are.
     "guards",  # Some have `keep_feasible`.
 }
 FEW_VARIABLES = 200  # Up to here a method may solve a dense system at each step.

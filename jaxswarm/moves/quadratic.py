@@ -80,7 +80,7 @@ def solve(program: Program, lattice: Lattice | None = None) -> tuple[Array, Arra
         return -(images * (scale * multipliers)[:, None]).sum(0)
 
     def pivot(table: _Table) -> _Table:
-        entering = _entering(table, ridge, eps)
+        entering = _entering(table, ridge, size)
         if lattice is None:
             return _pivoted(table._replace(done=entering < 0), entering, ridge)
         table, branched = lax.cond(
@@ -103,6 +103,7 @@ def solve(program: Program, lattice: Lattice | None = None) -> tuple[Array, Arra
         jnp.int32(0),
         jnp.bool_(False),
     )
+    size = abs(table.activity).max()  # Rounding and the ridge's bias are shares of this.
     most = _PIVOTS_A_ROW * (len(lower) + (0 if lattice is None else 2 * n))
     table = lax.while_loop(lambda table: ~table.done & (table.pivots < most), pivot, table)
 
@@ -115,11 +116,11 @@ def solve(program: Program, lattice: Lattice | None = None) -> tuple[Array, Arra
     return step, scale * multipliers
 
 
-def _entering(table: _Table, ridge: Any, eps: float) -> Array:
+def _entering(table: _Table, ridge: Any, size: Array) -> Array:
     """The row under way, or else the most violated one, or -1."""
     excess = jnp.maximum(table.activity - table.upper, table.lower - table.activity)
     dependent = diagonal(table.entries) < _DEPENDENT * ridge.max()
-    noise = jnp.where(dependent, _DEPENDENT * ridge.max(), eps) * abs(table.multipliers).max()
+    noise = jnp.where(dependent, _DEPENDENT * ridge.max(), jnp.finfo(size.dtype).eps) * size
     excess = jnp.where((table.side == 0) & (excess > noise), excess, 0)
     worst = jnp.where(excess.max() > 0, lax.argmax(excess, 0, jnp.int32), -1)
     return jnp.where(table.entering >= 0, table.entering, worst)

@@ -51,7 +51,9 @@ def init(bounds: Any, *, constrained: bool | tuple[int, int] = False, **options:
     in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(bounds))
     in_jax = in_jax or is_traced(options) or is_staging()
     dtype = precision.candidates(read.dtype, in_jax)[0]
-    setup = make_setup(read_bounds(bounds), read, dtype)[0].showing(constraints=bool(constrained))
+    setup = make_setup(read_bounds(bounds), read, dtype)[0].showing(
+        constraints=bool(constrained), unsized=bool(constrained)
+    )
     if (tolerance := read_tolerance(read.equality_tolerance)) is not None:
         setup = setup.replace(tolerance=tolerance.astype(dtype))
     if isinstance(constrained, tuple):

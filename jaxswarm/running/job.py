@@ -162,6 +162,7 @@ def _job_in(dtype: np.dtype, fun: Any, bounds: Any, options: Options) -> Job:
     setup = setup.showing(
         constraints=bool(functions.constraints),
         equalities=bool(functions.with_equalities),
+        unsized=bool(functions.constraints or functions.loss),
         guards=any(constraint.guards is not None for constraint in functions.constraints),
     ).replace(planes=planes_of(functions.constraints, setup.box))
     objective = None

@@ -79,9 +79,11 @@ class Setup(struct.PyTreeNode):
 
     def sized(self, sizes: Sizes) -> Setup:
         """The setup once it is known how many outputs the functions have."""
+        if sizes == Sizes():
+            return self
         slopes = (sizes.inequalities + sizes.equalities) * self.box.dimension
         shown = {"residuals": sizes.residuals > 0, "each constraint": 0 < slopes <= _MOST_SLOPES}
-        return self.replace(sizes=sizes).showing(**shown)
+        return self.replace(sizes=sizes, shows=self.shows - {"unsized"}).showing(**shown)
 
     @property
     def constrained(self) -> bool:

@@ -64,13 +64,13 @@ class Portfolio(Controller):
         return SLOPES & frozenset().union(*wanted)
 
     def archive_size(self, search: Search) -> int:
-        return max(move.archive_size(search) for move in self._roster(search).moves.values())
+        return max(move.archive_size(search) for move in self._roster(search, True).moves.values())
 
     def init(self, search: Search) -> PortfolioMemory:
         # The opening takes in all of `x0`, so that no move is told of points that were not its own.
         opening = jnp.maximum(search.nfev + SWARMS * self.size, search.n_starts)
         record = Record.blank(search, len(self.choices), len(self.reports))
-        memories = self._roster(search).init(search)
+        memories = self._roster(search, True).init(search)
         remembered = (
             _REMEMBERED_MINIMA if search.box.dimension <= _MOST_DIMENSIONS_TO_REMEMBER else 1
         )
@@ -79,7 +79,7 @@ class Portfolio(Controller):
         return PortfolioMemory(memories, record, move, opening, due, minima, jnp.bool_(False))
 
     def ask(self, memory: PortfolioMemory, search: Search) -> Proposal:
-        return self._ask(self._roster(search), memory, search)
+        return self._ask(self._roster(search, True), memory, search)
 
     def tell(
         self, memory: PortfolioMemory, feedback: Feedback, search: Search
@@ -123,8 +123,9 @@ class Portfolio(Controller):
 
         return Staging(tuple(stages), stage_of, lambda memory: memory.move - OPENING)
 
-    def _roster(self, search: Search) -> Roster:
-        if not (moves := self.usable(search.shows)):
+    def _roster(self, search: Search, opens: bool = False) -> Roster:
+        """The opening needs no move, so it may come before the problem shows what they need."""
+        if not (moves := self.usable(search.shows)) and not (opens and "unsized" in search.shows):
             needs = {move.name: sorted(move.needs) for move in self.allowed}
             raise ValueError(f"this problem shows none of what the moves need: {needs}")
         return Roster(moves, self.choices)
