@@ -19,6 +19,7 @@ class Box(struct.PyTreeNode):
     most: Array
     integral: Array | None = None
     periodic: Array | None = None
+    unordered: Array | None = None  # Integers that stand for labels.
 
     @property
     def dimension(self) -> int:

@@ -33,6 +33,11 @@ SHOWABLE = SLOPES | {
     "few variables",
     "each constraint",  # Their number is known, and their slopes fit in memory.
     "unsized",  # No call has shown yet how many constraints or residuals there are.
+    "dear",  # The budget is so small that a surrogate is worth its time.
+    "wide steps",  # The user chose how many points a step has.
+    "loose",  # Points may be asked for, and told, outside the policy's steps.
+    "noise",
+    "key",  # The objective takes a fresh random key.
     "guards",  # Some have `keep_feasible`.
 }
 FEW_VARIABLES = 200  # Up to here a method may solve a dense system at each step.
@@ -58,6 +63,7 @@ class Search(struct.PyTreeNode):
     shows: frozenset[str] = static(frozenset())  # Some of SHOWABLE.
     n_points: int = static(1)  # The most columns that a proposal may have.
     n_starts: int = static(0)  # The points of `x0`, which take the first columns proposed.
+    n_known: int = static(0)
     sizes: Sizes = static(Sizes())
     minima: Minima | None = None  # For a Portfolio's moves.
     n_minima: int = static(0)  # How many the user wants.

@@ -5,6 +5,7 @@ from jaxswarm.moves.descent import DescentMove
 from jaxswarm.moves.differential import DifferentialMove
 from jaxswarm.moves.exchange import ExchangeMove
 from jaxswarm.moves.marquardt import MarquardtMove
+from jaxswarm.moves.model import ModelMove
 from jaxswarm.moves.move import Move
 from jaxswarm.moves.particles import ParticleMove
 from jaxswarm.moves.probes import ProbeMove
@@ -29,5 +30,6 @@ MOVES: dict[str, Move] = {
         MarquardtMove("least squares"),
         SQPMove("sqp"),
         ExchangeMove("exchange"),
+        ModelMove("model"),
     )
 }

@@ -20,6 +20,7 @@ from jaxswarm.moves.decades import Stretch
 from jaxswarm.moves.move import Move, Report
 
 SWARMS = 4
+DEAR_OPENING = 0.08  # The share of a small budget that is scattered.
 CROSSOVER_RATES = (0.1, 0.6, 1.0)
 _FEWEST_GENERATIONS = 4  # Before it may be judged to have converged.
 
@@ -89,6 +90,18 @@ class Flock(struct.PyTreeNode):
         return search.box.confine(search.best_x + offset)
 
 
+def opening_size(search: Search) -> Array:
+    """The evaluations before the first turn. They take in all of `x0`, which no move asked for."""
+    if "dear" not in search.shows:
+        return jnp.maximum(SWARMS * search.n_points, jnp.int32(search.n_starts))
+    size = jnp.maximum(
+        (search.max_evals * DEAR_OPENING).astype(jnp.int32), search.box.dimension + 2
+    )
+    size = jnp.minimum(size, SWARMS * search.n_points) - search.n_known
+    size = jnp.int32(search.n_starts) if search.n_starts else size
+    return jnp.maximum(size, search.n_points if "wide steps" in search.shows else 1)
+
+
 class FlockMove(Move):
     """Evaluates the scattered flock, or `x0` in its place. Every search opens with it."""
 
@@ -107,7 +120,14 @@ class FlockMove(Move):
         return common.when(flock.finished, restarted, flock)
 
     def ask(self, flock: Flock, search: Search) -> Proposal:
-        return Proposal(flock.moving(flock.best_x))
+        points = flock.moving(flock.best_x)
+        if "dear" not in search.shows:
+            return Proposal(points)
+        column, box = common.columns(search.n_points), search.box
+        points = jnp.where(
+            (column == 0) & (search.nfev + search.n_known == 0), box.lower + box.width / 2, points
+        )
+        return Proposal(points, live=column < opening_size(search) - search.nfev)
 
     def tell(self, flock: Flock, feedback: Feedback, search: Search) -> Flock:
         return flock.selected(feedback, search)[0].at_rest()

@@ -34,6 +34,21 @@ def sweep(matrix: Array, right: Array) -> tuple[Array, Array]:
     return table[:, len(matrix) :], pivots / diagonal(matrix)
 
 
+def inverse(matrix: Array) -> Array:
+    """Of a positive definite matrix, by Goodnight's (1979) sweep of each row in turn."""
+    rows, scale = lax.iota(jnp.int32, len(matrix)), lax.rsqrt(diagonal(matrix))
+
+    def eliminate(table: Array, index: Array) -> tuple[Array, None]:
+        line, own = lax.dynamic_index_in_dim(table, index, keepdims=False), rows == index
+        pivot = lax.dynamic_index_in_dim(line, index)
+        line, ratios = lax.optimization_barrier((line, jnp.where(own, -1, line) / pivot))
+        return jnp.where(
+            own[:, None], ratios, jnp.where(own, 0, table) - line[:, None] * ratios
+        ), None
+
+    return -scale[:, None] * lax.scan(eliminate, scale[:, None] * matrix * scale, rows)[0] * scale
+
+
 def diagonal(matrix: Array) -> Array:
     return jnp.where(np.eye(len(matrix), dtype=bool), matrix, 0).sum(0)
 

@@ -36,7 +36,7 @@ from jaxswarm.problem.workers import open_workers
 from jaxswarm.running.options import Options
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.projection import planes_of
-from jaxswarm.running.setup import make_setup
+from jaxswarm.running.setup import is_dear, make_setup
 from jaxswarm.running.state import Row, Setup
 
 _TWO_WIDTHS = (
@@ -171,6 +171,7 @@ def _job_in(dtype: np.dtype, fun: Any, bounds: Any, options: Options) -> Job:
         objective, setup = _with_slopes(
             objective, setup.sized(objective.shapes.sizes), options.gradient
         )
+    setup = setup.showing(dear=is_dear(setup))
     traced = is_traced((setup, rows, objective, arguments.rows)) or precision.is_staging()
     if traced or is_traced(arguments.data):
         options.refuse_python()

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxswarm.core.box import Box
-from jaxswarm.core.policy import FEW_VARIABLES, Policy
+from jaxswarm.core.policy import FEW_VARIABLES, SLOPES, Policy
 from jaxswarm.files.policies import resolve_policy
 from jaxswarm.problem.bounds import Limits
 from jaxswarm.problem.boxes import make_box
@@ -21,6 +21,7 @@ from jaxswarm.running.state import Row, Setup
 
 MOST_HISTORY, MOST_MINIMA = 1_000_000, 1000
 _EVALS, _FIT_EVALS = 1000, 4000  # The default budget for each variable.
+_DEAR_EVALS, _ALWAYS_DEAR, MOST_MODELLED = 100, 500, 30
 _DEFAULT_HISTORY = 10_000
 
 
@@ -81,6 +82,14 @@ def make_setup(limits: Limits, options: Options, dtype: np.dtype) -> tuple[Setup
     }
     first = jax.tree.map(lambda leaf: leaf[0], rows._replace(valid=None))
     return setup.of_row(first).showing(**shown), rows
+
+
+def is_dear(setup: Setup) -> bool:
+    """Whether the budget is small, and neither slopes nor residuals offer a quicker way down."""
+    dimension, knows_the_way = setup.box.dimension, setup.shows & {*SLOPES, "residuals"}
+    if is_traced(setup.max_evals) or dimension > MOST_MODELLED or knows_the_way:
+        return False
+    return bool(setup.max_evals <= max(_DEAR_EVALS * dimension, _ALWAYS_DEAR))
 
 
 def _without_skipped(rows: Any, rank: int, skipped: Any) -> Any:

@@ -14,7 +14,7 @@ from jaxswarm.core.minima import Minima
 from jaxswarm.core.policy import SLOPES, Decision, Feedback, Proposal, Search
 from jaxswarm.core.stages import Stage, Staging
 from jaxswarm.moves.common import when
-from jaxswarm.moves.flock import SWARMS
+from jaxswarm.moves.flock import opening_size
 from jaxswarm.policies.portfolio.controller import Controller
 from jaxswarm.policies.portfolio.features import Record
 from jaxswarm.policies.portfolio.roster import OPENING, Kin, Memories, Roster, lookup
@@ -67,8 +67,7 @@ class Portfolio(Controller):
         return max(move.archive_size(search) for move in self._roster(search, True).moves.values())
 
     def init(self, search: Search) -> PortfolioMemory:
-        # The opening takes in all of `x0`, so that no move is told of points that were not its own.
-        opening = jnp.maximum(search.nfev + SWARMS * self.size, search.n_starts)
+        opening = search.nfev + opening_size(search)
         record = Record.blank(search, len(self.choices), len(self.reports))
         memories = self._roster(search, True).init(search)
         remembered = (
