@@ -13,9 +13,11 @@ from jaxswarm.fitting.squares import least_squares
 from jaxswarm.moves.move import Move, Report
 from jaxswarm.policies import AIO, PSO, Portfolio, SmartSwarm, TopologySwitch
 from jaxswarm.problem.bounds import Bounds
-from jaxswarm.problem.variables import Float
+from jaxswarm.problem.output import Output
+from jaxswarm.problem.variables import Choice, Float, Int
 from jaxswarm.running.asktell import ask, init, result, tell
 from jaxswarm.running.batch import minimize_batch
+from jaxswarm.running.records import Evaluations
 from jaxswarm.running.result import Result, Status
 from jaxswarm.running.scipy_method import scipy_method
 from jaxswarm.running.single import minimize
@@ -34,12 +36,16 @@ __all__ = [
     "PPO",
     "PSO",
     "Bounds",
+    "Choice",
     "Decision",
+    "Evaluations",
     "Feedback",
     "Fit",
     "Float",
+    "Int",
     "LearnedPolicy",
     "Move",
+    "Output",
     "Policy",
     "Portfolio",
     "Proposal",

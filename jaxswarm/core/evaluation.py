@@ -40,6 +40,8 @@ class Evaluation(struct.PyTreeNode):
     slopes: Slopes | None = None
     constraints: Any = None  # (values, points), as the user's functions gave them.
     barred: Any = None  # (points,); 1 where `keep_feasible` kept the objective from being called.
+    free: Any = None  # (points,); 1 where no call was made, so that the budget is not charged.
+    extra: Any = None  # What a compiled `Output` carries, with the points last.
     outline: Any = struct.field(pytree_node=False, default=None)
 
     @property

@@ -18,7 +18,7 @@ from jaxswarm.core.archive import Archive
 from jaxswarm.core.box import Box
 from jaxswarm.core.evaluation import Evaluation, Sizes
 from jaxswarm.core.minima import Minima
-from jaxswarm.core.score import Score
+from jaxswarm.core.score import Score, take
 from jaxswarm.core.stages import Stage, Staging
 from jaxswarm.core.stream import Stream
 
@@ -33,6 +33,7 @@ SHOWABLE = SLOPES | {
     "few variables",
     "each constraint",  # Their number is known, and their slopes fit in memory.
     "unsized",  # No call has shown yet how many constraints or residuals there are.
+    "repeats",  # A point that has been evaluated before costs nothing.
     "dear",  # The budget is so small that a surrogate is worth its time.
     "wide steps",  # The user chose how many points a step has.
     "loose",  # Points may be asked for, and told, outside the policy's steps.
@@ -59,6 +60,7 @@ class Search(struct.PyTreeNode):
     max_evals: Array
     slack: Array | None = None  # The violation forgiven for now, if there are equalities.
     tolerance: Array | None = None  # Of each equality, as a column.
+    idle: Array | None = None  # Steps in a row that proposed only such repeats.
     archive: Archive | None = None  # If the policy has an `archive_size`.
     shows: frozenset[str] = static(frozenset())  # Some of SHOWABLE.
     n_points: int = static(1)  # The most columns that a proposal may have.
@@ -255,6 +257,21 @@ class Policy(Storable):
     def iterations(self, memory: Any, steps: Array) -> Array:
         """What `Result.nit` reports, for methods whose iteration takes several steps."""
         return steps
+
+    def improvise(self, memory: Any, search: Search, busy: Array) -> Array:
+        """One more point, as a column, while those of its step are still out.
+
+        `busy` has the points under way, and then NaN. By default it asks again with a new stream.
+        """
+        points = self.ask(memory, search).points
+        point = take(points, search.stream.integers("improvised", (1,), points.shape[1]))
+        # A step that draws nothing would give the same points again.
+        is_busy = (search.box.snap(search.box.confine(point)) == busy).all(0).any()
+        return jnp.where(is_busy, search.sample("improvised", 1), point)
+
+    def estimate(self, memory: Any, search: Search) -> tuple[Array, Score]:
+        """Under noise, the point that it thinks best, and what it expects there."""
+        return search.best_x, search.best
 
     def minima(self, memory: Any) -> Minima | None:
         """The distinct minima found, if it `keeps_minima`."""

@@ -39,10 +39,10 @@ class _CountedObjective:
     ) -> None:
         layout, lower, upper, *_ = limits = read_bounds(problem.bounds)
         constraints = read_constraints(problem.constraints, layout.dimension)
-        functions = Functions(problem.fun, constraints, None, 0, layout)
+        functions = Functions(problem.fun, constraints, None, 0, layout, codec=limits.codec)
 
         def value(x: np.ndarray) -> Any:
-            return problem.fun(layout.unflatten(x), *problem.args)
+            return problem.fun(functions.point(x), *problem.args)
 
         self._value = jax.jit(value) if problem.jit else value
         self._python, self._args = PythonObjective(functions), problem.args

@@ -155,10 +155,11 @@ def _shape_at(
         point = middles[np.isnan(middles).any(1).argmin()]
     whole = layout.flatten_mask(options.integrality, "integrality")
     point = point if whole is None else np.where(whole, point.round(), point)
+    decoded = limits.codec.decoded if limits.codec else lambda x: x
     args = read_arguments(args, options.in_axes, None).of_row(0)
     if not options.jit:
         with np.errstate(all="ignore"):
-            return misfit.predict(layout.unflatten(point), t, *args).shape
+            return misfit.predict(decoded(layout.unflatten(point)), t, *args).shape
     errors = []
     for dtype in precision.candidates(options.dtype, precision.is_transformed()):
         try:
@@ -166,7 +167,7 @@ def _shape_at(
 
                 def predict(flat: Any, t: Any) -> Any:
                     return call_traced(
-                        "the model", misfit.predict, layout.unflatten(flat), (t, *args)
+                        "the model", misfit.predict, decoded(layout.unflatten(flat)), (t, *args)
                     )
 
                 return jax.eval_shape(predict, point.astype(dtype), t).shape

@@ -72,12 +72,12 @@ def fitted(
     reserved = 0 if options.jit else evaluations_for_errors(dimension)
     options = dataclasses.replace(options, loss=loss, reserved_evals=reserved)
     if options.is_batch:
-        plan, result = search_batch(fun, bounds, options)
+        plan, result, notes = search_batch(fun, bounds, options)
         job, rows = plan.job, plan.tickets(np.arange(plan.total)).row
     elif options.devices is not None:
         raise ValueError("devices needs a batch")
     else:
-        (job, result), rows = search_once(fun, bounds, options), np.zeros(1, int)
+        (job, result, notes), rows = search_once(fun, bounds, options), np.zeros(1, int)
     job, layout, shape = (
         dataclasses.replace(job, traced=is_traced(result)),
         job.setup.layout,
@@ -108,7 +108,7 @@ def fitted(
             on_limit=layout.unflatten(errors.on_limit),
             names=tuple(places),
         )
-        return in_order(fit if job.traced else job.delivered(fit), bounds)
+        return in_order(job.presented(fit if job.traced else job.delivered(fit), notes), bounds)  # type: ignore[arg-type]
 
 
 def in_order(fit: Fit, bounds: Any) -> Fit:

@@ -7,6 +7,7 @@ from jaxswarm.moves.exchange import ExchangeMove
 from jaxswarm.moves.marquardt import MarquardtMove
 from jaxswarm.moves.model import ModelMove
 from jaxswarm.moves.move import Move
+from jaxswarm.moves.noisy import NoisyCloudMove
 from jaxswarm.moves.particles import ParticleMove
 from jaxswarm.moves.probes import ProbeMove
 from jaxswarm.moves.sqp import SQPMove
@@ -31,5 +32,6 @@ MOVES: dict[str, Move] = {
         SQPMove("sqp"),
         ExchangeMove("exchange"),
         ModelMove("model"),
+        NoisyCloudMove("noisy cloud"),
     )
 }

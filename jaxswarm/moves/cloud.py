@@ -51,7 +51,7 @@ class Cloud(struct.PyTreeNode):
     @classmethod
     def waiting(cls, search: Search) -> Cloud:
         """A round cloud that waits for its first start."""
-        box, zero, swarms = search.box, jnp.int32(0), _most_swarms(search)
+        box, zero, swarms = search.box, jnp.int32(0), most_swarms(search)
         nought, origin = jnp.zeros((), box.dtype), jnp.zeros_like(box.least)
         dense = box.dimension <= MOST_DENSE
         return cls(
@@ -167,7 +167,7 @@ class CloudMove(Move):
         )  # fmt: skip
 
 
-def _most_swarms(search: Search) -> int:
+def most_swarms(search: Search) -> int:
     return _SIZE_CLASSES[-1 if search.box.dimension <= MOST_DENSE else -2]
 
 
@@ -213,7 +213,7 @@ def _next_integers(search: Search, best_x: Array) -> tuple[Array, Array]:
 
 def _tables(search: Search) -> tuple[np.ndarray, np.ndarray]:
     """A row of weights, and a column of rates, for each number of swarms."""
-    most, count, dtype = _most_swarms(search), search.n_points, search.box.dtype
+    most, count, dtype = most_swarms(search), search.n_points, search.box.dtype
     rows = [weights_and_rates(search.box.dimension, count * (i + 1)) for i in range(most)]
     weights = [np.pad(row, (0, count * most - len(row))) for row, _ in rows]
     return np.array(weights, dtype), np.array([rates for _, rates in rows], dtype).T

@@ -193,6 +193,10 @@ def _kicked(state: Exchange, search: Search) -> Array:
     length = jnp.where(kind > 1 - _LEAP_ODDS, jnp.floor(box.width**reach), 1)
     rises = (x <= box.least) | ((x < box.most) & (sides < 0.5))
     stepped = x + jnp.where(rises, length, -length)
+    if box.unordered is not None:
+        stepped = jnp.where(
+            box.unordered, (x + 1 + jnp.floor(sides * box.most)) % box.width, stepped
+        )
     swapped = jnp.where(first, jnp.where(second, x, 0).sum(0), own)
     changed = first | (second & (kind < _SWAP_ODDS + _SECOND_ODDS))
     points = jnp.where(swaps & second.any(0), swapped, stepped)

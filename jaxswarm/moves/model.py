@@ -18,7 +18,7 @@ from jaxswarm.moves.decades import Stretch
 from jaxswarm.moves.linalg import diagonal, inverse, product
 from jaxswarm.moves.move import Move, Report
 
-ARCHIVE_SIZE = 256
+ARCHIVE_SIZE, MOST_DIMENSIONS = 256, 30
 _MOST_RADIUS, _MOST_ELONGATION = 0.7, 3e3
 _BESIDE = (0.5, 2.5)  # The radius of a further point, over the region's.
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxswarm.core.minima import Arrival
 from jaxswarm.core.policy import Feedback, Proposal, Search, Storable, static
+from jaxswarm.core.score import Score
 
 
 class Report(NamedTuple):
@@ -77,6 +78,10 @@ class Move(Storable):
 
     def arrival(self, memory: Any, search: Search) -> Arrival | None:
         """Where the attempt that has `finished` ended, if it seeks local minima."""
+        return None
+
+    def estimate(self, memory: Any, search: Search) -> tuple[Array, Score] | None:
+        """If it allows for noise, the point that it thinks best, and what it expects there."""
         return None
 
     def archive_size(self, search: Search) -> int:

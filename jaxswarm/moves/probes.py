@@ -94,6 +94,9 @@ class ProbeMove(Move):
         moved = probes.context + jnp.where(side < 0.5, -length, length)
         wrapped = moved + jnp.where(side < 0.5, box.width, -box.width)
         moved = jnp.where(box.outside(moved) & (size > _WRAPS_FROM) & far, wrapped, moved)
+        if box.unordered is not None:
+            other = (box.snap(probes.context) + 1 + jnp.floor(size * box.most)) % box.width
+            moved = jnp.where(box.unordered, other, moved)
         return Proposal(jnp.where(chosen, moved, probes.context), tags=reach)
 
     def tell(self, probes: Probes, feedback: Feedback, search: Search) -> Probes:

@@ -137,6 +137,12 @@ class SQPMove(WalkMove):
         better |= (score.value < jnp.inf) & (model.score.value == jnp.inf)
         return (_violation(score) < jnp.inf) & (first | (evaluated & better))
 
+    def trusts(self, state: SQP, jacobian: Array, search: Search) -> Array | bool:
+        """An `Int`, or an integer that is used as an index, has no slope."""
+        if search.box.integral is None:
+            return True
+        return ~(_free(state, search) & search.box.integral[:, 0] & ~jacobian.any(1)).any()
+
     def step(self, state: SQP, point: Point, search: Search) -> tuple[SQP, Verdict]:
         box, old, last = search.box, state.model, state.last
         eps, first = float(jnp.finfo(box.dtype).eps), _violation(old.score) == jnp.inf
@@ -250,6 +256,7 @@ def _merit_fall(state: SQP, value: Array, values: Array, search: Search) -> Arra
 def _free(state: SQP, search: Search) -> Array:
     box = search.box
     free = (box.least < box.most)[:, 0]
+    free = free if box.unordered is None else free & ~box.unordered[:, 0]
     return free if box.integral is None else free & (state.dives | ~box.integral[:, 0])
 
 

@@ -81,7 +81,9 @@ class Start(struct.PyTreeNode):
                 return points
             # An integer that is drawn anew takes another value, and mostly the next one.
             rises = (search.best_x <= box.least) | ((search.best_x < box.most) & (shakes > 0))
-            near = (box.snap(points) == search.best_x) | (reach < _NEXT_ODDS)
+            near = (box.snap(points) == search.best_x) | (reach < _NEXT_ODDS) & (
+                True if box.unordered is None else ~box.unordered
+            )
             changed = (
                 box.integral
                 & self.drawn_anew

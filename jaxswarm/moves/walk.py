@@ -106,6 +106,10 @@ class WalkMove(Move):
         """Whether it would move to this point, whose Jacobian is not known yet."""
         raise NotImplementedError
 
+    def trusts(self, method: Any, jacobian: Array, search: Search) -> Array | bool:
+        """Whether JAX's finite slopes will do, if it `falls_back`."""
+        return True
+
     def step(self, method: Any, point: Point, search: Search) -> tuple[Any, Verdict]:
         raise NotImplementedError
 
@@ -263,7 +267,7 @@ class WalkMove(Move):
             jacobian = self.outputs(evaluation.slopes) * box.width
             if not self._may_sense(search):
                 return self._stepped(walk, point._replace(jacobian=_finite(jacobian)), search)
-            sloped = jnp.isfinite(jacobian).all()
+            sloped = jnp.isfinite(jacobian).all() & self.trusts(walk.method, jacobian, search)
             point = point._replace(jacobian=jnp.where(sloped, jacobian, point.jacobian))
 
         def tried(walk: Walk) -> tuple[Walk, Array]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 from jaxswarm.problem.layout import Layout, as_numbers, is_number_list, is_traced, join, rows_first
 from jaxswarm.problem.precision import round_inward
 from jaxswarm.problem.tables import is_table
-from jaxswarm.problem.variables import Float
+from jaxswarm.problem.variables import Choice, Codec, Int, Variable
 
 MAX_DIMENSION = 10_000_000
 _LIMIT_LABELS = r"(?i)(min|lo|lb).*|0?\.\d+|[\d.]+%", r"(?i)(max|hi|up|ub).*|[01]?\.\d+|[\d.]+%"
@@ -41,16 +42,13 @@ class Limits(NamedTuple):
     upper: Any
     logarithmic: np.ndarray | None = None
     is_open: bool = False  # Whether a limit that is not traced is infinite.
+    codec: Codec | None = None  # If there is an `Int` or a `Choice`.
 
 
 def read_bounds(bounds: Any, axes: Any = None) -> Limits:
     """The limits in any of the forms of `bounds`. `axes` is `bounds_axes`."""
-    pairs, logarithmic = bounds, None
-    if any(isinstance(leaf, Float) for leaf in jax.tree.leaves(bounds)):
-        pairs = _with_pairs(bounds, lambda variable: (variable.low, variable.high))
-        marked = _untraced(_with_pairs(bounds, _marked_if_logarithmic), 0)
-        marks = np.isnan(np.atleast_2d(_flat_limits(marked, axes)[1])[0])
-        logarithmic = marks if marks.any() else None
+    variables = [leaf for leaf in jax.tree.leaves(bounds) if isinstance(leaf, Variable)]
+    pairs = _with_lows(bounds, [variable.low for variable in variables]) if variables else bounds
     layout, lower, upper = _flat_limits(pairs, axes)
     written = lower, upper
     if is_traced(pairs):
@@ -61,15 +59,35 @@ def read_bounds(bounds: Any, axes: Any = None) -> Limits:
             jnp.where(np.isnan(least), lower, least),
             jnp.where(np.isnan(most), upper, most),
         )
-    return Limits(layout, lower, upper, logarithmic, any(np.isinf(side).any() for side in written))
+    limits = Limits(layout, lower, upper, is_open=any(np.isinf(side).any() for side in written))
+    if not variables:
+        return limits
+
+    def lows(numbers: Iterable[int]) -> np.ndarray:
+        marks = [
+            np.full(np.shape(v.low), float(n))[()] for v, n in zip(variables, numbers, strict=False)
+        ]
+        return np.atleast_2d(_flat_limits(_untraced(_with_lows(bounds, marks), 0), axes)[1])[0]
+
+    # Each variable's number, as its low, shows which coordinates are its own.
+    with np.errstate(invalid="ignore"):
+        numbers = np.nan_to_num(lows(itertools.count(1)) - lows(itertools.repeat(0))).astype(int)
+    owners = [variables[number - 1] if number else None for number in numbers]
+    logarithmic = np.array([owner is not None and owner.log for owner in owners])
+    codec = Codec(layout, owners, isinstance(bounds, list | tuple))
+    return limits._replace(
+        logarithmic=logarithmic if logarithmic.any() else None,
+        codec=codec if codec.mask(Int, Choice).any() else None,
+    )
 
 
-def _with_pairs(bounds: Any, pair_of: Callable[[Float], Any]) -> Any:
-    return jax.tree.map(lambda leaf: pair_of(leaf) if isinstance(leaf, Float) else leaf, bounds)
-
-
-def _marked_if_logarithmic(variable: Float) -> tuple[Any, Any]:
-    return np.full(np.shape(variable.low), np.nan if variable.log else 0)[()], variable.high
+def _with_lows(bounds: Any, lows: list[Any]) -> Any:
+    """The bounds with a pair in place of each variable."""
+    leaves, structure = jax.tree.flatten(bounds)
+    each = iter(lows)
+    return structure.unflatten(
+        (next(each), a.high) if isinstance(a, Variable) else a for a in leaves
+    )
 
 
 def _untraced(bounds: Any, filler: float) -> Any:

@@ -11,6 +11,7 @@ from jaxswarm.core.box import Box
 from jaxswarm.problem.bounds import Limits
 from jaxswarm.problem.layout import is_traced
 from jaxswarm.problem.precision import FLOAT64_REMEDY, precision_faults, round_inward
+from jaxswarm.problem.variables import Choice, Int
 
 
 def make_box(
@@ -19,6 +20,10 @@ def make_box(
     """A checked box. Traced limits cannot raise; the loop gives their search a status."""
     layout, lower, upper = limits.layout, limits.lower, limits.upper
     integral = layout.flatten_mask(integrality, "integrality")
+    unordered = None
+    if limits.codec is not None:
+        integral = limits.codec.mask(Int, Choice) | (False if integral is None else integral)
+        unordered = limits.codec.mask(Choice) if limits.codec.mask(Choice).any() else None
     wrapped = layout.flatten_mask(periodic, "periodic")
     xp = jnp if is_traced((lower, upper)) else np
     least, most = lower, upper
@@ -34,7 +39,7 @@ def make_box(
                     pair = f"({lower[*row, index]}, {upper[*row, index]})"
                     raise ValueError(f"bounds {pair} of {where} {complaint}")
         least, most = round_inward(least, most, dtype)
-    parts = least.astype(dtype), most.astype(dtype), integral, wrapped
+    parts = least.astype(dtype), most.astype(dtype), integral, wrapped, unordered
     return Box(*(None if part is None else part[..., None] for part in parts))  # type: ignore[arg-type]
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,7 @@ import numpy as np
 from jaxswarm.core.evaluation import Evaluation
 from jaxswarm.problem.arguments import Arguments
 from jaxswarm.problem.conversions import forget_all
-from jaxswarm.problem.functions import Functions
+from jaxswarm.problem.functions import Functions, key_from
 from jaxswarm.problem.jaxprs import equations, uses
 from jaxswarm.problem.precision import FLOAT64_REMEDY
 from jaxswarm.problem.python import PythonObjective
@@ -40,6 +41,9 @@ def crosscheck(
     evaluate: Callable[[np.ndarray, int], Evaluation],
 ) -> None:
     """Raises ValueError if they differ at a row's points, where `evaluate` runs its program."""
+    if functions.takes_key:
+        keyed = functools.partial(functions.fun, key=key_from(np.zeros(2, np.uint32)))
+        functions = dataclasses.replace(functions, fun=keyed)
     jaxpr, cause, points = objective.plain.jaxpr, None, points_of(0)
     if uses(jaxpr, _INDEXING):
         _check_indices(functions, arguments.of_row(0), points[:, 0])
@@ -54,7 +58,11 @@ def crosscheck(
     for row in _telling_rows(arguments) if cause else ():
         points = points_of(row)
         direct = _direct(functions, arguments.of_row(row), points.T.astype(float))
-        pairs = zip(jax.tree.leaves(evaluate(points, row)), jax.tree.leaves(direct), strict=False)
+        pairs = zip(
+            jax.tree.leaves(evaluate(points, row).replace(extra=None)),
+            jax.tree.leaves(direct),
+            strict=False,
+        )
         for compiled, expected in pairs:
             wrong = _differs(np.asarray(compiled), expected)
             if wrong.sum(-1).max(initial=0) > POINTS / 2:
@@ -118,7 +126,7 @@ def _check_indices(functions: Functions, args: Any, point: np.ndarray) -> None:
     def call_all() -> None:
         for function, given in called:
             try:
-                function and function(functions.layout.unflatten(point.copy()), *given)
+                function and function(functions.point(point.copy()), *given)
             except Exception as error:
                 if isinstance(error, IndexError) and "out of bounds" in str(error):
                     raise ValueError(

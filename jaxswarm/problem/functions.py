@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import inspect
 import numbers
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxswarm.problem.constraints import Constraint, real_values
 from jaxswarm.problem.layout import Layout, is_traced
+from jaxswarm.problem.variables import Codec
 
 if TYPE_CHECKING:
     from jaxswarm.problem.losses import Loss
@@ -25,6 +29,25 @@ class Functions:
     n_features: int
     layout: Layout
     loss: Loss | None = None  # If `fun` returns residuals.
+    codec: Codec | None = None
+
+    def point(self, flat: Any) -> Any:
+        """What the functions get for a flat point."""
+        x = self.layout.unflatten(flat)
+        return x if self.codec is None else self.codec.decoded(x)
+
+    @functools.cached_property
+    def takes_key(self) -> bool:
+        return takes_key(self.fun)
+
+    @property
+    def with_own_constraints(self) -> list[Constraint]:
+        """The constraints, and after them those of an `Output`."""
+        own = Constraint(np.array([-np.inf]), np.zeros(1))
+        return [
+            dataclasses.replace(each, is_listed=bool(self.constraints))
+            for each in (*self.constraints, own)
+        ]
 
     @property
     def with_equalities(self) -> list[Constraint]:
@@ -40,6 +63,19 @@ class Functions:
                 f"features must return an array that broadcasts to (n_features, dimension) = "
                 f"{shape}, not {xp.shape(features)}"
             ) from None
+
+
+def takes_key(function: Callable[..., Any]) -> bool:
+    """Whether it has a required keyword-only parameter named `key`."""
+    try:
+        key = inspect.signature(function).parameters.get("key")
+    except (TypeError, ValueError):  # Built-ins may have no signature.
+        return False
+    return key is not None and key.kind == key.KEYWORD_ONLY and key.default is key.empty
+
+
+def key_from(words: Any) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def as_array(output: Any) -> Any:
@@ -60,7 +96,7 @@ def as_scalar(value: Any) -> Any:
     if isinstance(value, tuple | list | dict) and len(value) != 1:
         raise TypeError(
             f"fun must return a scalar, not a {type(value).__name__} of {len(value)}; return the "
-            "value alone"
+            "value alone, or a jaxswarm.Output"
         )
     if value is None:
         raise TypeError("fun must return a scalar, not None; does it lack a return statement?")

@@ -58,7 +58,7 @@ def named_entries(tree: Any, leading: int = 0, name: str = "") -> dict[str, Any]
         for key, part in tree.items():
             entries |= named_entries(part, leading, f"{name}.{key}" if name else str(key))
         return entries
-    for path, leaf in jax.tree.leaves_with_path(tree):
+    for path, leaf in jax.tree.leaves_with_path(tree, lambda node: node is None):
         for index in np.ndindex(np.shape(leaf)[leading:]):
             label = f"{name or 'x'}{jax.tree_util.keystr(path)}{list(index) or ''}"
             entries[label] = np.asarray(leaf)[..., *index][()]

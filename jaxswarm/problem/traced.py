@@ -22,14 +22,16 @@ from jaxswarm.problem.constraints import (
     real_values,
 )
 from jaxswarm.problem.fingerprint import has_derivative_rules
-from jaxswarm.problem.functions import Functions, as_array, as_scalar
+from jaxswarm.problem.functions import Functions, as_array, as_scalar, key_from
 from jaxswarm.problem.jaxprs import uses, work_of
 from jaxswarm.problem.layout import is_traced, join
+from jaxswarm.problem.output import Output
 from jaxswarm.problem.program import Program
 from jaxswarm.problem.slopes import differentiate
 from jaxswarm.problem.tables import is_table
 from jaxswarm.problem.tracing import call_traced, trace_repeatably
 
+_KEY = 2**31  # Where a row holds the words of a key: after every index of `args`.
 _POLICY_WORK, _POLICY_WORK_PER_COORDINATE = 2000, 50
 
 
@@ -41,6 +43,7 @@ class TracedObjective(struct.PyTreeNode):
     data: dict[int, Array]
     differentiated: Program | None = struct.field(pytree_node=False, default=None)
     differentiated_constants: Any = None
+    takes_key: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def programs(self) -> list[Program]:
@@ -50,6 +53,7 @@ class TracedObjective(struct.PyTreeNode):
     def row_shapes(self) -> dict[int, Any]:
         """Shapes for the `row` of `evaluate`."""
         shapes = self.plain.jaxpr.invars[len(self.plain_constants) + 1 + len(self.data) :]
+        shapes = shapes[:-1] if self.takes_key else shapes
         return {i: jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for i, v in enumerate(shapes)}
 
     @property
@@ -68,12 +72,18 @@ class TracedObjective(struct.PyTreeNode):
         own = _POLICY_WORK + _POLICY_WORK_PER_COORDINATE * dimension * n_points
         return own + max(n_points * work_of(self.plain.jaxpr), work_of(self.programs[-1].jaxpr))
 
-    def evaluate(self, row: dict[int, Array], points: Array, wants_gradient: Any) -> Evaluation:
-        """Evaluates every column, or the first alone with its slopes."""
+    def evaluate(
+        self, row: dict[int, Array], points: Array, wants_gradient: Any, keys: Any = None
+    ) -> Evaluation:
+        """Evaluates every column, or the first alone with its slopes. `keys` has two words for each."""
+        if self.takes_key and keys is None:
+            keys = jnp.zeros((2, points.shape[1]), jnp.uint32)
         if self.plain.is_foreign:  # As one call, which lanes then leave whole to `jax.vmap`.
             static = (3,) if isinstance(wants_gradient, bool) else ()
-            return jax.jit(_evaluate, static_argnums=static)(self, row, points, wants_gradient)
-        return _evaluate(self, row, points, wants_gradient)
+            return jax.jit(_evaluate, static_argnums=static)(
+                self, row, points, wants_gradient, keys
+            )
+        return _evaluate(self, row, points, wants_gradient, keys)
 
     def with_slopes(self, wanted: frozenset[str], insist: bool) -> TracedObjective:
         """Raises ValueError if JAX cannot take them."""
@@ -84,17 +94,25 @@ class TracedObjective(struct.PyTreeNode):
         return self.replace(differentiated=program, differentiated_constants=constants)
 
 
-def _evaluate(objective: TracedObjective, row: Any, points: Array, wants: Any) -> Evaluation:
+def _evaluate(
+    objective: TracedObjective, row: Any, points: Array, wants: Any, keys: Any
+) -> Evaluation:
     constants, data, program = objective.plain_constants, objective.data, objective.differentiated
 
+    def keyed(words: Any) -> Any:
+        return row if words is None else row | {_KEY: words}
+
+    def at(x: Array, words: Any) -> Evaluation:
+        return objective.plain(constants, x, data, keyed(words))
+
     def all_points() -> Evaluation:
-        at = functools.partial(objective.plain, constants)
         if objective.must_branch:
             evaluation = jax.tree.map(
-                lambda a: jnp.moveaxis(a, 0, -1), lax.map(lambda x: at(x, data, row), points.T)
+                lambda a: jnp.moveaxis(a, 0, -1),
+                lax.map(lambda each: at(*each), jax.tree.map(jnp.transpose, (points, keys))),
             )
         else:
-            evaluation = jax.vmap(at, (1, None, None), -1)(points, data, row)
+            evaluation = jax.vmap(at, 1, -1)(points, keys)
         if program is None:
             return evaluation
         like = program.outputs.unflatten([var.aval for var in program.jaxpr.outvars]).slopes
@@ -102,7 +120,12 @@ def _evaluate(objective: TracedObjective, row: Any, points: Array, wants: Any) -
 
     def first_point() -> Evaluation:
         assert program is not None
-        one = program([*objective.differentiated_constants, *constants], points[:, 0], data, row)
+        one = program(
+            [*objective.differentiated_constants, *constants],
+            points[:, 0],
+            data,
+            keyed(None if keys is None else keys[:, 0]),
+        )
         repeat = functools.partial(jnp.repeat, repeats=points.shape[1], axis=-1)
         repeated = jax.tree.map(lambda leaf: repeat(leaf[..., None]), one.replace(slopes=None))
         return repeated.replace(slopes=one.slopes)
@@ -116,48 +139,70 @@ def trace_objective(functions: Functions, arguments: Arguments, dtype: np.dtype)
     """Traces the functions at one point."""
 
     def at_point(by_name: bool, flat: Array, data: Any, row: Any) -> Evaluation:
-        x, args = functions.layout.unflatten(flat), arguments.rebuild(data | row, by_name)
+        row = dict(row)
+        named = {"key": key_from(row.pop(_KEY))} if functions.takes_key else {}
+        x, args = functions.point(flat), arguments.rebuild(data | row, by_name)
         values, forms = constraint_values(functions.constraints, flat, x, args)
-        limits = constraint_fields(functions.constraints, values, forms)
+        barred = constraint_fields(functions.constraints, values, forms).get("barred")
 
-        def objective() -> Evaluation:
-            output, residuals, features = call_traced("fun", functions.fun, x, args), None, None
+        def objective() -> tuple[Evaluation, Any]:
+            output = Output.of(
+                call_traced("fun", functools.partial(functions.fun, **named), x, args)
+            )
+            evaluation = Evaluation(None, extra=_as_arrays(output.extra))
             if functions.loss is None:
-                value = jnp.asarray(as_scalar(output), dtype)
+                evaluation = evaluation.replace(value=jnp.asarray(as_scalar(output.value), dtype))
             else:
-                residuals = functions.loss.residuals(output, dtype, jnp)
-                value = (residuals * residuals).sum()
+                residuals = functions.loss.residuals(output.value, dtype, jnp)
+                evaluation = evaluation.replace(
+                    value=(residuals * residuals).sum(), residuals=residuals
+                )
             if functions.features is not None:
                 features = call_traced("features", functions.features, x, args)
-                features = functions.shaped_features(features, jnp).astype(dtype)
-            return Evaluation(value, residuals, features=features)
+                evaluation = evaluation.replace(
+                    features=functions.shaped_features(features, jnp).astype(dtype)
+                )
+            if output.constraints is None:
+                return evaluation, None
+            own_forms[:] = [form_of(output.constraints)]
+            return evaluation, _as_vector(output.constraints, dtype)
 
-        if limits.get("barred") is None:
-            return objective().replace(**limits)
-        blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(objective))
-        return lax.cond(
-            limits["barred"] > 0, lambda: blank.replace(value=blank.value + jnp.nan), objective
-        ).replace(**limits)
+        own_forms: list[Any] = []
+        if barred is None:
+            evaluation, own = objective()
+        else:
+            blank, nothing = jax.tree.map(
+                lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(objective)
+            )
+            evaluation, own = lax.cond(
+                barred > 0, lambda: (blank.replace(value=blank.value + jnp.nan), nothing), objective
+            )
+        if own is None:
+            return evaluation.replace(**constraint_fields(functions.constraints, values, forms))
+        return evaluation.replace(
+            **constraint_fields(functions.with_own_constraints, [*values, own], forms + own_forms)
+        )
 
     row = {
         i: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype) for i, rows in arguments.rows.items()
     }
+    row |= {_KEY: jax.ShapeDtypeStruct((2,), np.uint32)} if functions.takes_key else {}
     inputs = jax.ShapeDtypeStruct((functions.layout.dimension,), dtype), arguments.data, row
     try:
         plain, constants = trace_repeatably(functools.partial(at_point, False), *inputs)
     except (TypeError, AttributeError, IndexError):
         # No traced value can be both a vector and a mapping, so a frame's row is tried as each.
-        if not any(is_table(arguments.leaves[index]) for index in row):
+        if not any(is_table(arguments.leaves[index]) for index in arguments.rows):
             raise
         plain, constants = trace_repeatably(functools.partial(at_point, True), *inputs)
-    return TracedObjective(plain, constants, arguments.data)
+    return TracedObjective(plain, constants, arguments.data, takes_key=functions.takes_key)
 
 
 def trace_equalities(functions: Functions, points: Array) -> tuple[Program, list[Any]]:
     """The program that gives, for columns like `points`, each constraint that has an equality."""
 
     def at_point(flat: Array) -> list[Array]:
-        x = functions.layout.unflatten(flat)
+        x = functions.point(flat)
         return constraint_values(functions.with_equalities, flat, x, ())[0]
 
     return Program.trace(jax.vmap(at_point, 1), points)
@@ -177,7 +222,20 @@ def constraint_values(
             output = call_traced(
                 "constraints", constraint.function, x, args if constraint.takes_args else ()
             )
-        parts = [real_values(as_array(part), "constraints") for part in parts_of(output)]
-        values.append(jnp.asarray(join([part.ravel().astype(flat.dtype) for part in parts])))
+        values.append(_as_vector(output, flat.dtype))
         forms.append(form_of(output))
     return values, forms
+
+
+def _as_vector(output: Any, dtype: np.dtype) -> Array:
+    parts = [real_values(as_array(part), "constraints") for part in parts_of(output)]
+    return jnp.asarray(join([part.ravel().astype(dtype) for part in parts]))
+
+
+def _as_arrays(extra: Any) -> Any:
+    try:
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), extra)
+    except (TypeError, ValueError):
+        raise TypeError(
+            "a compiled Output's extra must hold numbers and arrays; pass jit=False"
+        ) from None

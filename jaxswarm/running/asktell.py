@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,12 +21,14 @@ from jaxswarm.problem.constraints import (
 )
 from jaxswarm.problem.layout import as_numbers, is_traced
 from jaxswarm.problem.precision import FLOAT64, is_staging, precision_faults, round_inward
-from jaxswarm.running import loop
-from jaxswarm.running.conclusion import conclude
-from jaxswarm.running.options import Options, shows_options
+from jaxswarm.running import ledger, loop
+from jaxswarm.running.conclusion import conclude, presented
+from jaxswarm.running.known import read_known
+from jaxswarm.running.ledger import on_host
+from jaxswarm.running.options import Options, read_count, shows_options
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.result import Result
-from jaxswarm.running.setup import make_setup
+from jaxswarm.running.setup import completed, make_setup
 from jaxswarm.running.state import Setup, State
 from jaxswarm.running.steppers import scatter
 
@@ -50,8 +51,8 @@ def init(bounds: Any, *, constrained: bool | tuple[int, int] = False, **options:
     read = Options.of("init", options, own=["constrained"])
     in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(bounds))
     in_jax = in_jax or is_traced(options) or is_staging()
-    dtype = precision.candidates(read.dtype, in_jax)[0]
-    setup = make_setup(read_bounds(bounds), read, dtype)[0].showing(
+    dtype, limits = precision.candidates(read.dtype, in_jax)[0], read_bounds(bounds)
+    setup = make_setup(limits, read, dtype)[0].showing(
         constraints=bool(constrained), unsized=bool(constrained)
     )
     if (tolerance := read_tolerance(read.equality_tolerance)) is not None:
@@ -61,90 +62,164 @@ def init(bounds: Any, *, constrained: bool | tuple[int, int] = False, **options:
             raise ValueError(
                 f"constrained must be True or (inequalities, equalities), not {constrained}"
             )
-        setup = _sized(
-            setup, _evaluation(np.zeros(1), *(np.zeros((1, n)) if n else None for n in constrained))
-        )
-    return _call(first_state, setup, None if in_jax or dtype != FLOAT64 else _narrowed(setup.box))
+        tables = (np.zeros((1, count)) if count else None for count in constrained)
+        setup = _sized(setup, _evaluation(np.zeros(1), *tables))
+    read.check_modes()
+    setup = setup.with_noise() if read.noisy is True else setup
+    setup = completed(setup, read, read_known(read.known, setup, limits.codec, None))
+    narrow_box = None if in_jax or dtype != FLOAT64 else _narrowed(setup.box)
+    return on_host(first_state, setup, narrow_box).replace(codec=limits.codec)
 
 
-def ask(state: State) -> tuple[Any, State]:
+def ask(state: State, n: int | None = None) -> tuple[Any, State]:
     """The points to evaluate, along a first axis, and the state to `tell` their values to.
 
-    Only the live points come back; under `jit` all do, and `state.live` marks those that count.
-    Asking again gives the same points. A finished search has none.
+    Without `n`, these are the points of the policy's step and any others that are out, so asking
+    again gives the same ones. Under `jit` all columns come back, and `state.live` marks those that
+    count. With `n`, they are that many new points, or fewer at the end of the budget.
     """
     traced = _is_traced(state)
-    state = _checked(state, traced)
-    points = _call(_snapped, state.setup, state.pending.points)
-    asked: Any = jnp.ones((), bool) if traced else np.True_
-    if not traced:
-        points = np.asarray(points)[np.asarray(state.live)]
-    return state.setup.layout.unflatten(points), state.replace(asked=asked)
+    state = _checked(state, traced, loose=n is not None)
+    if n is not None:
+        points, state = ledger.hand_out(ledger.opened(state), int(read_count(n, "n", 1)))
+    elif state.ledger is not None:
+        state = ledger.hand_out(state, None)[1]
+        assert state.ledger is not None
+        points = state.ledger.points
+        state = state.replace(ledger=state.ledger.replace(last_asked=len(points)))
+    else:
+        points = on_host(_snapped, state.setup, state.pending.points)
+        points = points if traced else np.asarray(points)[np.asarray(state.live)]
+        state = state.replace(asked=jnp.ones((), bool) if traced else np.True_)
+    x = state.setup.layout.unflatten(points)
+    return x if state.codec is None else state.codec.decoded(x), state
 
 
 def tell(
     state: State,
     values: Any,
     *,
+    points: Any = None,
     constraints: Any = None,
     equalities: Any = None,
     features: Any = None,
 ) -> State:
-    """Gives the search one value for each point from `ask`, in order. NaN marks a failure.
+    """Gives the search a value for each point from the last `ask`, in order. NaN marks a failure.
 
     Args:
+        points: The points of these values, if they are others: some of those that are out, in any
+            order, or ones that were never asked for.
         constraints: For a constrained search, shape (points,) or (points, m); <= 0 is feasible.
         equalities: The same, for values that must be within `equality_tolerance` of 0.
         features: For a policy with `n_features`, shape (points, n_features, dimension).
     """
-    traced = _is_traced(state) or is_traced((values, constraints, equalities, features))
-    state = _checked(state, traced)
-    setup = state.setup
-    if not is_traced(state.asked) and not state.asked:
+    traced = _is_traced(state) or is_traced((values, points, constraints, equalities, features))
+    state = _checked(state, traced, loose=points is not None)
+    setup, padded = state.setup, False
+    if points is not None or state.ledger is not None:
+        points, values = _told_points(state, points), np.atleast_1d(as_numbers(values, "values"))
+        count = len(points)
+    elif not is_traced(state.asked) and not state.asked:
         raise ValueError("tell needs the state that ask returned: points, state = ask(state)")
-    # A compiled `ask` gave every column, even if this `tell` is not compiled.
-    padded = traced or (isinstance(state.asked, jax.Array) and np.size(values) == state.live.size)
-    count = setup.policy.n_points if padded else int(np.sum(state.live))
+    else:
+        # A compiled `ask` gave every column, even if this `tell` is not compiled.
+        padded = traced or (
+            isinstance(state.asked, jax.Array) and np.size(values) == state.live.size
+        )
+        count = setup.policy.n_points if padded else int(np.sum(state.live))
     if (constraints is None and equalities is None) == setup.constrained:
         raise ValueError(
             "pass constraints= or equalities= to tell if and only if init had constrained=True"
         )
     if (features is None) == bool(setup.policy.feature_count):
         raise ValueError("pass features= to tell if and only if the policy has n_features")
-    values = _shaped(values, "values", (count,))
-    constraints, equalities = (
-        _table(constraints, "constraints", count),
-        _table(equalities, "equalities", count),
-    )
+    tables = _table(constraints, "constraints", count), _table(equalities, "equalities", count)
+    evaluation = _evaluation(_shaped(values, "values", (count,)), *tables)
     if features is not None:
         shape = (count, setup.policy.feature_count, setup.box.dimension)
-        features = _shaped(features, "features", shape).transpose(1, 2, 0)
-    evaluation = _evaluation(values, constraints, equalities).replace(features=features)
-    if setup.sizes.outline is not None and evaluation.sizes != setup.sizes:
-        raise ValueError(
-            f"tell must get {setup.sizes.inequalities} constraints and {setup.sizes.equalities} "
-            f"equalities at every step, not {evaluation.sizes.inequalities} and {evaluation.sizes.equalities}"
+        evaluation = evaluation.replace(
+            features=_shaped(features, "features", shape).transpose(1, 2, 0)
         )
-    if evaluation.sizes != setup.sizes and not traced and not state.run.tally.nfev:
-        state = _call(_regrown, _sized(setup, evaluation), state)
-    elif equalities is not None and "equalities" not in setup.shows:
-        raise ValueError(
-            "for equalities under jit, pass init constrained=(inequalities, equalities)"
+    state = _with_sizes(state, evaluation, traced)
+    if points is None:
+        evaluation = (
+            evaluation if padded else scatter(evaluation, np.asarray(state.live), setup.box.dtype)
         )
-    if not padded:
-        evaluation = scatter(evaluation, np.asarray(state.live), setup.box.dtype)
-    return _call(_told, state, evaluation)
+        return on_host(
+            _told, state.setup, state.replace(setup=None, codec=None), evaluation
+        ).replace(codec=state.codec)
+    state = ledger.opened(
+        state.replace(setup=_with_tolerance(state.setup, evaluation.equalities, np))
+    )
+    for i, point in enumerate(points):
+        state = ledger.take_in(
+            state, point, jax.tree.map(lambda leaf, i=i: leaf[..., i : i + 1], evaluation)
+        )
+    return state
 
 
 def result(state: State) -> Result:
     """The result so far of an ask/tell search."""
     state = _checked(state, _is_traced(state))
-    return _call(conclude, state.setup, state.run).trimmed()
+    return presented(on_host(conclude, state.setup, state.run), state.policy, state.codec)
 
 
 def first_state(setup: Setup, narrow_box: Box | None) -> State:
     run = loop.start(setup)
     return State(setup, run, loop.propose(setup, run), jnp.zeros((), bool), narrow_box)
+
+
+def _told_points(state: State, points: Any) -> np.ndarray:
+    """The flat points of a `tell`; by default those of the last `ask`."""
+    setup = state.setup
+    if points is None:
+        assert state.ledger is not None
+        out, count = state.ledger.points, state.ledger.last_asked
+        if count > len(out):
+            raise ValueError("some points of the last ask have been told; name the rest in points=")
+        return out[len(out) - count :]
+    flat = setup.layout.flatten_points(
+        state.codec.encoded(points, "points") if state.codec else points, "points"
+    )
+    box = jax.device_get(setup.box)
+    flat = flat.astype(box.dtype)
+    whole = True if box.integral is None else ~box.integral.T | (flat == flat.round())
+    for row, index in np.argwhere(~((flat >= box.least.T) & (flat <= box.most.T) & whole))[:1]:
+        raise ValueError(
+            f"points has {setup.layout.describe(index)} = {flat[row, index]}, which its bounds do not allow"
+        )
+    return flat
+
+
+def _with_sizes(state: State, evaluation: Evaluation, traced: bool) -> State:
+    """The first values show how many constraints there are, unless the state may not change."""
+    known, told = state.setup.sizes, evaluation.sizes
+    if known.outline is not None and told != known:
+        raise ValueError(
+            f"tell must get {known.inequalities} constraints and {known.equalities} equalities at "
+            f"every step, not {told.inequalities} and {told.equalities}"
+        )
+    if told != known and not traced and not state.run.tally.nfev:
+        return ledger.with_setup(state, _sized(state.setup, evaluation))
+    if told.equalities and "equalities" not in state.setup.shows:
+        raise ValueError(
+            "for equalities under jit, pass init constrained=(inequalities, equalities)"
+        )
+    return state
+
+
+def _with_tolerance(setup: Setup, equalities: Any, xp: Any) -> Setup:
+    if equalities is None or not equalities.size:
+        return setup
+    with np.errstate(invalid="ignore"):
+        found = equality_tolerances(
+            [Constraint(np.zeros(1), np.zeros(1))], [equalities.T], None, xp
+        )
+    return setup.replace(
+        tolerance=xp.where(xp.isnan(setup.tolerance), found, setup.tolerance).astype(
+            setup.box.dtype
+        )
+    )
 
 
 def _table(values: Any, name: str, count: int) -> Any:
@@ -181,25 +256,14 @@ def _sized(setup: Setup, evaluation: Evaluation) -> Setup:
     return setup.sized(evaluation.sizes).showing(equalities=count > 0)
 
 
-def _regrown(setup: Setup, state: State) -> State:
-    """A search that has been told nothing, begun again with the same points."""
-    new = first_state(setup, state.narrow_box)
-    return new.replace(pending=new.pending.replace(points=state.pending.points), asked=state.asked)
-
-
 def _snapped(setup: Setup, points: jax.Array) -> jax.Array:
     return setup.box.snap(points).T
 
 
-def _told(state: State, evaluation: Evaluation) -> State:
-    setup = state.setup
+def _told(setup: Setup, state: State, evaluation: Evaluation) -> State:
     evaluation = jax.tree.map(lambda leaf: leaf.astype(setup.box.dtype), evaluation)
     if evaluation.equalities is not None:
-        samples = jnp.where(state.live, evaluation.equalities, jnp.nan).T
-        found = equality_tolerances([Constraint(np.zeros(1), np.zeros(1))], [samples], None, jnp)
-        setup = setup.replace(
-            tolerance=jnp.where(jnp.isnan(setup.tolerance), found, setup.tolerance)
-        )  # type: ignore[arg-type]
+        setup = _with_tolerance(setup, jnp.where(state.live, evaluation.equalities, jnp.nan), jnp)
     run, _ = loop.absorb(setup, state.run, state.pending, evaluation)
     run = select(state.done, state.run, run)
     return state.replace(
@@ -220,17 +284,6 @@ def _is_traced(state: State) -> bool:
     return is_traced(state) or is_staging()
 
 
-def _call(function: Callable[..., Any], *inputs: Any) -> Any:
-    """Runs a step; a float64 state stays NumPy, where no JAX setting can round it."""
-    first = inputs[0]
-    box = (first.setup if isinstance(first, State) else first).box
-    in_numpy = isinstance(box.least, np.ndarray) and box.dtype == np.float64
-    if in_numpy and not is_traced(inputs) and not is_staging():
-        with precision.computing_in(FLOAT64, precision.host_device(), before=False, after=False):
-            return precision.to_numpy(run_compiled(function, *inputs))
-    return run_compiled(function, *inputs)
-
-
 def _narrowed(box: Box) -> Box:
     least, most = np.asarray(box.least), np.asarray(box.most)
     whole = np.zeros(least.shape, bool) if box.integral is None else box.integral
@@ -240,12 +293,14 @@ def _narrowed(box: Box) -> Box:
     return box.replace(least=least, most=most)
 
 
-def _checked(state: State, traced: bool) -> State:
+def _checked(state: State, traced: bool, loose: bool = False) -> State:
     """The state, with a shrunken box if JAX has rounded it to float32 or is about to."""
     if not isinstance(state, State):
         raise TypeError(f"state must come from init, ask or tell, not be a {type(state).__name__}")
     if np.ndim(state.asked):
         raise ValueError("state holds a batch of searches; call this under jax.vmap")
+    if traced and (loose or state.ledger is not None):
+        raise ValueError("n and points keep their account in Python, so they cannot run under jit")
     dtype = precision.jax_dtype() if traced else state.setup.box.dtype
     if state.narrow_box is None or dtype == np.float64:
         return state

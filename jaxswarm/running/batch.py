@@ -19,6 +19,7 @@ from jaxswarm.running.geometry import plan_geometry
 from jaxswarm.running.options import Options, read_count, shows_options
 from jaxswarm.running.plan import MOST_SEARCHES, Plan
 from jaxswarm.running.programs import run_compiled
+from jaxswarm.running.records import Notes
 from jaxswarm.running.result import Result
 
 _KIND = "batch checkpoint"
@@ -47,10 +48,13 @@ def minimize_batch(fun: Callable[..., Any], bounds: Any, **options: Any) -> Resu
     >>> [round(float(x), 2) for x in fits.x[:, 0]]
     [1.0, 2.0, 3.0]
     """
-    return search_batch(fun, bounds, Options.of("minimize_batch", options))[1]
+    plan, result, notes = search_batch(fun, bounds, Options.of("minimize_batch", options))
+    return plan.job.presented(result, notes)
 
 
-def search_batch(fun: Callable[..., Any], bounds: Any, options: Options) -> tuple[Plan, Result]:
+def search_batch(
+    fun: Callable[..., Any], bounds: Any, options: Options
+) -> tuple[Plan, Result, list[Notes]]:
     listed = []
     if isinstance(options.policy, list | tuple):
         listed = [resolve_policy(policy) for policy in options.policy]
@@ -72,13 +76,13 @@ def search_batch(fun: Callable[..., Any], bounds: Any, options: Options) -> tupl
             raise ValueError("devices cannot be honoured with jit=False or inside jax.jit or vmap")
         if plan.traced:
             options.refuse_python()
-        flat = (
-            _traced(plan)
+        flat, notes = (
+            (_traced(plan), [])
             if plan.traced
             else Collector(opened, plan, devices or default_devices()).run()
         )
         result = jax.tree.map(lambda leaf: leaf.reshape(plan.shape + leaf.shape[1:]), flat)
-        return plan, jax.device_put(result) if job.as_jax and not plan.traced else result
+        return plan, jax.device_put(result) if job.as_jax and not plan.traced else result, notes
 
 
 def _traced(plan: Plan) -> Result:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxswarm.core.policy import Policy
 from jaxswarm.files.checkpoint_file import CheckpointFile
-from jaxswarm.files.leaves import restore_leaves
+from jaxswarm.files.leaves import named_leaves, restore_leaves
 from jaxswarm.files.policies import is_shipped_name
 from jaxswarm.problem.precision import read_dtype
 from jaxswarm.running import identity, loop
@@ -20,7 +20,9 @@ from jaxswarm.running.job import Job, make_job
 from jaxswarm.running.options import Options
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.setup import sized_like
-from jaxswarm.running.state import History, Run, Setup, Tally, read_sizes
+from jaxswarm.running.state import History, Run, Setup, Tally
+
+_BY_FIRST_BUDGET = frozenset({"dear", "wide steps"})  # These decide what a search's memory holds.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +33,9 @@ class Opened:
     file: CheckpointFile
     description: dict[str, Any]
 
-    def note_witness(self, witness: Witness) -> None:
+    def note_witness(self, witness: Witness | None) -> None:
         """Keeps the first finite value that a Python objective gives."""
-        if self.description.get("witness", ()) is None and np.isfinite(witness.value):
+        if witness and self.description.get("witness", ()) is None and np.isfinite(witness.value):
             self.description["witness"] = tuple(witness)
 
     def check_values(self, best: Witness) -> None:
@@ -50,7 +52,12 @@ class Opened:
         setup, rows = self.job.setup, () if count is None else (count,)
         fresh = jax.device_get(run_compiled(loop.start, setup, np.int32(0), np.int32(0), None))
         fresh = jax.tree.map(lambda leaf: np.broadcast_to(leaf, rows + leaf.shape), fresh)
-        run = restore_leaves(fresh, leaves, str(self.file.path), fills=is_all_ours(setup.policy))
+        run = restore_leaves(
+            fresh,
+            with_records_resized(fresh, leaves),
+            str(self.file.path),
+            fills=is_all_ours(setup.policy),
+        )
         return run.replace(tally=self.regridded(run.tally))
 
     def regridded(self, tally: Tally) -> Tally:
@@ -71,6 +78,17 @@ class Opened:
             for column, unset in zip(jax.tree.leaves(moved), (np.inf, -1, -1), strict=True)
         )
         return tally.replace(history=History(value, nit, choice))  # type: ignore[arg-type]
+
+
+def with_records_resized(fresh: Any, saved: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The saved leaves, with each record of evaluations as long as the new budget."""
+    resized = dict(saved)
+    for name, leaf in named_leaves(fresh).items():
+        if name in saved and name.startswith(("tally/record/", "1/record/", "0/evaluations/")):
+            shared = tuple(map(slice, np.minimum(leaf.shape, saved[name].shape)))
+            resized[name] = np.full_like(leaf, np.nan if leaf.dtype.kind == "f" else 0)
+            resized[name][shared] = saved[name][shared]
+    return resized
 
 
 def is_all_ours(policy: Policy) -> bool:
@@ -106,6 +124,7 @@ def open_job(
             witness = tuple(identity.first_witness(job))
     description |= {
         "witness": witness,
+        "by first budget": sorted(job.setup.shows & _BY_FIRST_BUDGET),
         "tolerance": job.setup.tolerance,
         "max_evals": int(job.setup.max_evals) + options.reserved_evals,
         "history_size": job.setup.history_size,
@@ -152,8 +171,11 @@ def _resumed(job: Job, file: CheckpointFile, description: dict[str, Any]) -> Job
     old = saved["history_stride"]
     stride = np.int32(old * -(-int(setup.history_stride) // old))
     setup = setup.replace(history_stride=stride, tolerance=_saved_tolerance(setup, saved))
+    setup = setup.replace(
+        shows=setup.shows - _BY_FIRST_BUDGET | set(saved.get("by first budget", ()))
+    )
     if job.objective is None:
-        setup = setup.sized(read_sizes(saved.get("sizes")))
+        setup = setup.having_learned(saved)
     return dataclasses.replace(job, setup=setup)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -10,20 +11,23 @@ import jax
 import numpy as np
 
 from jaxswarm.files.leaves import named_leaves, restore_leaves
-from jaxswarm.problem.python import PythonObjective
-from jaxswarm.problem.workers import open_workers
 from jaxswarm.running import devices, loop
-from jaxswarm.running.checkpoints import Opened
+from jaxswarm.running.asynchronous import AsynchronousStepper
+from jaxswarm.running.checkpoints import Opened, with_records_resized
 from jaxswarm.running.conclusion import conclude
 from jaxswarm.running.engine import Outcome, Ticket
 from jaxswarm.running.identity import Witness
+from jaxswarm.running.notebook import Notebook
 from jaxswarm.running.plan import Plan
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.progress import progress_bar
+from jaxswarm.running.python_searches import TimeUp, python_searches
+from jaxswarm.running.python_stepper import PythonStepper
+from jaxswarm.running.records import Notes
 from jaxswarm.running.result import Result, Status
 from jaxswarm.running.single import asks_to_stop
-from jaxswarm.running.state import Row, Run, Setup, saved_sizes
-from jaxswarm.running.steppers import PythonStepper, first_run
+from jaxswarm.running.state import Row, Run, Setup
+from jaxswarm.running.steppers import first_run
 from jaxswarm.running.tiles import Tiles, UnderWay
 
 # Hosts meet after each wave of searches, to exchange their outcomes.
@@ -42,21 +46,24 @@ class Collector:
         self.arriving: tuple[int, Outcome] | None = None
         self.resumed: UnderWay | None = None
         self.under_way: Callable[[], list[UnderWay]] = list
-        self.stepper: tuple[int, PythonStepper] | None = None
+        self.stepper: tuple[int, PythonStepper | AsynchronousStepper] | None = None
+        self.notes: dict[int, Notes] = {}
+        self.shows = self.job.setup.shows  # As of the outcomes' shapes.
         self.saved_step: Any = None  # A Python search's place, and its unfinished step.
         if self.saving:
             self._allocate(self._blank())
         if opened.file.saved is not None:
             self._restore(opened.file.saved)
 
-    def run(self) -> Result:
+    def run(self) -> tuple[Result, list[Notes]]:
         options, total, file = self.job.options, self.plan.total, self.opened.file
         self._meet_other_hosts()
         writes = self.devices[0].process_index == jax.process_index()
         saving = file.saving(self._contents) if writes else contextlib.nullcontext()
         outcomes = self._python() if self.job.objective is None else self._compiled()
         bar = progress_bar(options.progress, total, "searches", self.finished)
-        with bar, saving, contextlib.closing(outcomes):
+        ending = Status.MAX_TIME
+        with bar, saving, contextlib.closing(outcomes), contextlib.suppress(TimeUp):
             for outcome in outcomes:
                 if outcome is not None:
                     self.arriving = self.finished, outcome
@@ -64,14 +71,44 @@ class Collector:
                     bar.update(len(outcome[0].fun))
                 file.save_if_due()
                 if outcome is not None and self._is_told_to_stop():
+                    ending = Status.CALLBACK
+                    break
+                if self._is_out_of_time():
                     break
         self._meet_other_hosts()
         if self.finished < total:
-            blank, _ = self._blank()
-            skipped = blank.replace(status=np.array([Status.CALLBACK], np.int32))
-            unrun = slice(max(self.finished, self.started), None)
-            jax.tree.map(lambda a, new: a.__setitem__(unrun, new), self.outcomes[0], skipped)
-        return self.outcomes[0]
+            self._conclude_the_rest(ending)
+        notes = [self.notes.get(place, Notes()) for place in range(total)] if self.notes else []
+        return self.outcomes[0], notes
+
+    def _is_out_of_time(self) -> bool:
+        if self.job.deadline == np.inf:
+            return False
+        return bool(
+            devices.from_all_hosts(self.devices, time.monotonic() > self.job.deadline).any()
+        )
+
+    def _conclude_the_rest(self, ending: Status) -> None:
+        """Searches that never began are blank. At a deadline, those under way give their best."""
+        self._fit_outcomes()
+        blank = self._blank()
+        if self.outcomes is None:
+            self._allocate((blank[0], None))
+        results, unrun = self.outcomes[0], slice(max(self.finished, self.started), None)
+        jax.tree.map(lambda a, new: a.__setitem__(unrun, new), results, blank[0])
+        results.status[unrun] = ending
+        if ending != Status.MAX_TIME:
+            return
+        if self.stepper is not None and self.stepper[0] >= self.finished:
+            self.stepper[1].cut_short()
+            self._put(self.stepper[0], self._python_outcome())
+        for places, runs in self.under_way():
+            rows = self.job.rows_at(self.plan.tickets(places).row)
+            found = run_compiled(_concluded, self.job.setup, rows, runs)
+            jax.tree.map(
+                lambda a, new, places=places: a.__setitem__(places, new), self.outcomes[0], found
+            )
+        self.outcomes[0].status[self.outcomes[0].status == Status.RUNNING] = ending
 
     def _take_in(self) -> None:
         """Safe to repeat, so that a save can finish it if Ctrl-C lands halfway."""
@@ -84,7 +121,7 @@ class Collector:
         callback = self.job.options.callback
         if callback is None:
             return False
-        stop = asks_to_stop(callback(self._head(self.finished)[0]))
+        stop = asks_to_stop(callback(self.job.presented(self._head(self.finished)[0])))
         return bool(devices.from_all_hosts(self.devices, stop).any())
 
     def _meet_other_hosts(self) -> None:
@@ -109,7 +146,15 @@ class Collector:
         if first == total:
             return
         share, own = -(-total // len(hosts)), devices.own(self.devices)
-        tiles = Tiles(self.plan.shared, self._tickets, share, own, self.saving, self.resumed)
+        tiles = Tiles(
+            self.plan.shared,
+            self._tickets,
+            share,
+            own,
+            self.saving,
+            self.resumed,
+            self.job.deadline < np.inf,
+        )
         self.under_way = tiles.under_way
         if len(hosts) == 1:
             options = self.job.options
@@ -125,34 +170,37 @@ class Collector:
             yield jax.tree.map(lambda a, n=total - wave: np.concatenate(a)[:n], everyones)
 
     def _python(self) -> Outcomes:
-        job, file = self.job, self.opened.file
-
-        def after_call() -> None:
-            self.opened.note_witness(stepper.witness._replace(row=ticket.row))
-            file.save_if_due()
-
-        with open_workers(job.options.workers, job.setup.box.dtype == np.float64) as submit:
-            hook = after_call if self.saving else None
-            objective = PythonObjective(job.functions, submit, job.options.vectorized, hook)
+        with python_searches(self.opened) as searches:
             for place in range(self.finished, self.plan.total):
-                ticket = self.plan.tickets(place)
-                setup, args = self.plan.setup_of(ticket), job.arguments.of_row(ticket.row)
-                setup = self._sized(setup)
-                run = self._resumed_at(place)
-                run = run or first_run(setup, ticket.row, ticket.run, self._earlier(place))
+                ticket, resumed = self.plan.tickets(place), self._resumed_at(place)
+                setup = self._learned(self.plan.setup_of(ticket))
+                run = resumed or first_run(setup, ticket.row, ticket.run, self._earlier(place))
                 step = (
                     self.saved_step[1] if self.saved_step and self.saved_step[0] == place else None
                 )
-                stepper = PythonStepper(setup, objective, args, run, step)
+                notebook = resumed and Notebook.read(self.opened.file.saved.get("notebook"))
+                if not resumed and place in self.notes:  # It goes on from a smaller budget.
+                    notebook = Notebook.new(setup, self.job.options.noisy).following(
+                        self.notes[place], run
+                    )
+                stepper = searches.begin(setup, ticket.row, run, notebook, step)
                 self.stepper = place, stepper
                 while not stepper.done:
                     stepper.advance(single_step=True)
-                self._fit_outcomes()
-                outcome = stepper.result(), stepper.run.tally if self.saving else None
-                yield jax.tree.map(lambda leaf: np.asarray(leaf)[None], outcome)
+                    searches.after_call()
+                yield self._python_outcome()
 
-    def _sized(self, setup: Setup) -> Setup:
-        return setup.sized(self.stepper[1].setup.sizes) if self.stepper else setup
+    def _python_outcome(self) -> Outcome:
+        assert self.stepper is not None
+        self._fit_outcomes()
+        place, stepper = self.stepper
+        outcome = jax.device_get((stepper.result(), stepper.run.tally if self.saving else None))
+        self.notes[place] = stepper.notes(outcome[0])
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[None], outcome)
+
+    def _learned(self, setup: Setup) -> Setup:
+        """What one Python search has found out, of sizes and noise, holds for those after it."""
+        return setup.having_learned(self.stepper[1].setup.learned) if self.stepper else setup
 
     def _resumed_at(self, place: int) -> Run | None:
         if self.resumed is None or place not in self.resumed[0]:
@@ -164,7 +212,7 @@ class Collector:
         return jax.tree.map(lambda leaf: leaf[places], self.outcomes[1]) if self.saving else None
 
     def _blank(self) -> Outcome:
-        blank = run_compiled(_unstarted, self._sized(self.job.setup))
+        blank = run_compiled(_unstarted, self._learned(self.job.setup))
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], blank)
 
     def _allocate(self, like: Outcome) -> None:
@@ -172,12 +220,18 @@ class Collector:
         self.outcomes = jax.tree.map(lambda a: np.zeros((total, *a.shape[1:]), a.dtype), like)
 
     def _fit_outcomes(self) -> None:
-        """Makes room for the constraints' values, once a Python search has shown their number."""
-        if not self.saving or self.stepper is None or self.outcomes[1].constraints is not None:
+        """Makes room for what a Python search has shown, such as its constraints' values."""
+        if (
+            self.outcomes is None
+            or self.stepper is None
+            or self.stepper[1].setup.shows == self.shows
+        ):
             return
-        if self.stepper[1].setup.sizes.outline is not None:
-            blank = jax.tree.map(lambda a: a.repeat(self.plan.total, 0), self._blank())
-            self.outcomes = restore_leaves(blank, named_leaves(self.outcomes), "", fills=True)
+        blank, self.shows = self._blank(), self.stepper[1].setup.shows
+        blank = jax.tree.map(
+            lambda a: a.repeat(self.plan.total, 0), (blank[0], blank[1] if self.saving else None)
+        )
+        self.outcomes = restore_leaves(blank, named_leaves(self.outcomes), "", fills=True)
 
     def _put(self, start: int, outcome: Outcome) -> None:
         if self.outcomes is None:
@@ -211,21 +265,29 @@ class Collector:
             kept = latest[places[latest] >= self.finished]
             under_way = places[kept], named_leaves(jax.tree.map(lambda leaf: leaf[kept], runs))
             spent = runs.tally.nfev.max(initial=spent)
-        return self.opened.description | {
-            "outcomes": named_leaves(outcomes),
-            "finished": self.finished,
-            "under way": under_way,
-            "step": step,
-            "sizes": saved_sizes(self._sized(self.job.setup).sizes),
-            "limits": self._limits(),
-            "spent": int(spent),
-        }
+        return (
+            self.opened.description
+            | self._learned(self.job.setup).learned
+            | {
+                "outcomes": named_leaves(outcomes),
+                "finished": self.finished,
+                "under way": under_way,
+                "step": step,
+                "notebook": self.stepper[1].notebook.saved()
+                if self.stepper
+                else (self.opened.file.saved or {}).get("notebook"),
+                "notes": {place: tuple(notes) for place, notes in self.notes.items()},
+                "limits": self._limits(),
+                "spent": int(spent),
+            }
+        )
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self.started = len(saved["outcomes"]["0/fun"])
-        path = str(self.opened.file.path)
+        path, head = str(self.opened.file.path), self._head(self.started)
+        self.notes = {place: Notes(*notes) for place, notes in saved.get("notes", {}).items()}
         results, tallies = restore_leaves(
-            self._head(self.started), saved["outcomes"], path, fills=True
+            head, with_records_resized(head, saved["outcomes"]), path, fills=True
         )
         self._put(0, (results, self.opened.regridded(tallies)))
         self.finished = saved["finished"] if saved["limits"] == self._limits() else 0
@@ -251,6 +313,10 @@ def _joined(parts: list[Any]) -> Any:
 def _unstarted(setup: Setup) -> Outcome:
     run = loop.start(setup)
     return conclude(setup, run), run.tally
+
+
+def _concluded(setup: Setup, rows: Row, runs: Run) -> Result:
+    return jax.vmap(lambda row, run: conclude(setup.of_row(row), run))(rows, runs)
 
 
 def _reopened(setup: Setup, rows: Row, runs: Run) -> Run:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,8 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxswarm.core.evaluation import Evaluation
+from jaxswarm.core.policy import Policy
 from jaxswarm.core.score import select, take
+from jaxswarm.problem.layout import is_traced
+from jaxswarm.problem.variables import Codec
 from jaxswarm.running.loop import view
+from jaxswarm.running.records import OTHER_MOVES, Evaluations, Notes, Record, stacked
 from jaxswarm.running.result import LocalMinima, Result, Status, Timeline
 from jaxswarm.running.state import Run, Setup, Tally
 
@@ -19,11 +24,23 @@ from jaxswarm.running.state import Run, Setup, Tally
 def conclude(setup: Setup, run: Run) -> Result:
     """The result so far."""
     tally, best = run.tally, run.tally.best
+    x, fun_stderr = tally.best_x, None
+    if (fresh := tally.confirmation) is not None:
+        x, best = select(fresh.count > 0, (fresh.x, fresh.mean), (x, best))
+        fun_stderr = fresh.stderr
+        if tally.constraints is not None:  # Those kept are the luckiest point's.
+            tally = tally.replace(
+                constraints=jnp.where((x == tally.best_x).all(), tally.constraints, jnp.nan)
+            )
+    elif "repeats" in setup.shows:  # A Python search may yet find noise.
+        fun_stderr = jnp.zeros_like(best.value)
     violation = jnp.zeros_like(best.value) if best.violation is None else best.violation
     failure = jnp.where(
         best.standing == jnp.inf, int(Status.NO_FINITE_VALUE), int(Status.INFEASIBLE)
     )
-    ran_out = (tally.status == int(Status.MAX_EVALS)) | (tally.status == int(Status.PATIENCE))
+    ran_out = jnp.isin(
+        tally.status, np.int32([Status.MAX_EVALS, Status.PATIENCE, Status.EXHAUSTED])
+    )
     failed = ran_out & ((best.value == jnp.inf) | (violation > 0))
     flat = (
         ~tally.varied
@@ -50,7 +67,9 @@ def conclude(setup: Setup, run: Run) -> Result:
         grid = jnp.where(slot < setup.max_evals // stride, (slot + 1) * stride, setup.max_evals)
         history, timeline = filled.value, Timeline(grid, jnp.maximum(filled.nit, 0), filled.choice)
     return Result(
-        x=setup.layout.unflatten(jnp.where(tally.nfev > 0, tally.best_x[:, 0], jnp.nan)),
+        x=setup.layout.unflatten(
+            jnp.where((tally.nfev > 0) | (best.standing < jnp.inf), x[:, 0], jnp.nan)
+        ),
         fun=best.value,
         nfev=tally.nfev,
         njev=tally.njev,
@@ -64,6 +83,23 @@ def conclude(setup: Setup, run: Run) -> Result:
         minima=_local_minima(setup, run) if setup.n_minima else None,
         constraints=constraints,
         worst_constraint=worst,
+        fun_stderr=fun_stderr,
+        extra=tally.extra,
+        evaluations=tally.record and _evaluations(setup, tally.record, tally.nfev),
+    )
+
+
+def _evaluations(setup: Setup, record: Record, nfev: Array) -> Evaluations:
+    extra = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), record.extra)
+    used = lax.iota(jnp.int32, setup.record_size) < setup.n_known + nfev
+    return Evaluations(
+        setup.layout.unflatten(record.x.T),
+        record.fun,
+        record.violation,
+        record.move,
+        None,
+        extra,
+        used,
     )
 
 
@@ -101,3 +137,43 @@ def _local_minima(setup: Setup, run: Run) -> LocalMinima:
     )
     x = jnp.where(score.value < jnp.inf, x, jnp.nan)
     return LocalMinima(setup.layout.unflatten(x.T), score.value)
+
+
+def presented(
+    result: Result, policy: Policy, codec: Codec | None, notes: Sequence[Notes] = ()
+) -> Result:
+    """The result as the user gets it: with labels, names and Python's extras, and no padding."""
+    shape, minima, evaluations = np.shape(result.fun), result.minima, result.evaluations
+    if not shape and not is_traced(result):
+        minima = minima and jax.tree.map(
+            lambda leaf: leaf[: int(np.isfinite(minima.fun).sum())], minima
+        )
+        if evaluations is not None:
+            evaluations = jax.tree.map(
+                lambda leaf: leaf[: int(evaluations.used.sum())], evaluations
+            )
+    if evaluations is not None and not is_traced(result):
+        places = np.shape(evaluations.fun)
+        names = np.array(
+            [*policy.choices, *OTHER_MOVES[:0:-1], "opening" * bool(policy.choices)], object
+        )
+        evaluations = evaluations.replace(
+            move=names[np.asarray(evaluations.move)], error=np.full(places, "", object)
+        )
+        if notes:
+            padded = [
+                n for own in notes for n in [*own.each, *[("", None)] * places[-1]][: places[-1]]
+            ]
+            errors, extras = zip(*padded, strict=True) if padded else ((), ())
+            evaluations = evaluations.replace(
+                error=np.array(errors, object).reshape(places), extra=stacked(list(extras), places)
+            )
+    if notes:
+        result = result.replace(
+            extra=stacked([own.extra for own in notes], shape) if shape else notes[0].extra
+        )
+    parts = result, minima, evaluations
+    result, minima, evaluations = (
+        p if p is None or codec is None else p.replace(x=codec.decoded(p.x)) for p in parts
+    )
+    return result.replace(minima=minima, evaluations=evaluations)  # type: ignore[union-attr]

@@ -17,7 +17,6 @@ from jaxswarm import problem
 from jaxswarm.core.policy import SLOPES
 from jaxswarm.files.digest import digest
 from jaxswarm.problem.fingerprint import lowered_text
-from jaxswarm.problem.python import PythonObjective
 from jaxswarm.running.job import Job
 
 _GOLDEN_SHARE = (5**0.5 - 1) / 2
@@ -40,6 +39,7 @@ class Witness(NamedTuple):
 def identity_of(job: Job) -> dict[str, Any]:
     """The problem that a resumed call must repeat, under the names that a refusal gives it."""
     setup, arguments, loss = job.setup, job.arguments, job.functions.loss
+    codec = job.functions.codec
     parts = jax.tree.leaves_with_path(setup.layout.unflatten(setup.box.least[:, 0]))
     identity = {
         "precision": str(setup.box.dtype),
@@ -53,6 +53,9 @@ def identity_of(job: Job) -> dict[str, Any]:
         "x0": setup.x0,
         "log": setup.logarithmic,
         "bounds or x0 of a row": digest(list(job.rows), with_code=False),
+        "known": digest(jax.tree.leaves(setup.known), with_code=False),
+        "labels": codec and digest(codec.saved(), with_code=False),
+        "record": bool(setup.record_size),
         "minima": setup.n_minima,
         "loss": loss and [loss.name, float(loss.f_scale)],
         "args": digest([arguments.original, arguments.axes], with_code=False),
@@ -84,6 +87,10 @@ def changed_value(job: Job, witnesses: list[Witness], rough: bool = False) -> st
 
     If `rough`, the values may have been computed in float32.
     """
+    if "key" in job.setup.shows and job.objective is None:
+        return None  # Its values depend on keys that are not kept.
+    if job.objective is not None and job.objective.takes_key:
+        witnesses = witnesses[1:]
     witnesses = [each for each in witnesses if np.isfinite(each.value)]
     width = 4 if rough else job.setup.box.dtype.itemsize
     for x, value, row in witnesses:
@@ -108,7 +115,7 @@ def _accounts_for(value: float, fresh: list[float], rounding: float) -> bool:
 
 def probe_constraints(job: Job) -> np.ndarray | None:
     """The constraint functions' values at one fixed point, which tell one from another."""
-    box, arguments = job.setup.box, job.arguments
+    box = job.setup.box
     called = [constraint for constraint in job.functions.constraints if constraint.function]
     if not called:
         return None
@@ -119,15 +126,10 @@ def probe_constraints(job: Job) -> np.ndarray | None:
         point = np.asarray(job.setup.spread_points(1))
     if box.integral is not None:
         point = np.where(box.integral, np.round(point), point)
-    flat = point[:, 0].astype(box.dtype)
 
     def values() -> np.ndarray:
-        if job.objective is not None:
-            return np.concatenate(job.constraint_values(called, flat))
-        python = PythonObjective(job.functions)
-        return np.concatenate(python.constraint_values(called, flat[None], args, {}), axis=None)
+        return np.concatenate(job.constraint_values(called, point.astype(box.dtype)), axis=None)
 
-    args = arguments.of_row(0)
     first, second = values(), values()
     return first if np.array_equal(first, second) else None  # Noisy ones cannot be told apart.
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +23,7 @@ from jaxswarm.problem.constraints import (
     equality_tolerances,
     read_constraints,
     read_tolerance,
+    signed,
 )
 from jaxswarm.problem.functions import Functions
 from jaxswarm.problem.layout import is_traced
@@ -33,10 +36,14 @@ from jaxswarm.problem.traced import (
     trace_objective,
 )
 from jaxswarm.problem.workers import open_workers
+from jaxswarm.running.conclusion import presented
+from jaxswarm.running.known import read_known
 from jaxswarm.running.options import Options
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.projection import planes_of
-from jaxswarm.running.setup import is_dear, make_setup
+from jaxswarm.running.records import Notes
+from jaxswarm.running.result import Result
+from jaxswarm.running.setup import completed, make_setup
 from jaxswarm.running.state import Row, Setup
 
 _TWO_WIDTHS = (
@@ -59,6 +66,7 @@ class Job:
     objective: TracedObjective | None
     traced: bool  # Whether it runs inside one of the user's JAX transformations.
     as_jax: bool = False  # Whether its results are JAX arrays.
+    deadline: float = np.inf  # By `time.monotonic`.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -94,31 +102,58 @@ class Job:
     def delivered(self, tree: Any) -> Any:
         return jax.device_put(tree) if self.as_jax else precision.to_numpy(tree)
 
+    def presented(self, result: Result, notes: Sequence[Notes] = ()) -> Result:
+        return presented(result, self.setup.policy, self.functions.codec, notes)
+
     def evaluate(self, points: np.ndarray, row: int = 0) -> Evaluation:
         """The functions at some columns, outside any search."""
         if self.objective is None:
             # A simulator may run only on an executor's machines. A pool is not worth starting.
             executor = self.options.workers if hasattr(self.options.workers, "submit") else None
-            with open_workers(executor, points.dtype == precision.FLOAT64) as submit:
-                objective = PythonObjective(self.functions, submit, self.options.vectorized)
-                return objective.evaluate(points.T, self.arguments.of_row(row), {})
+            keys = np.zeros((points.shape[1], 2), np.uint32) if self.functions.takes_key else None
+            with self.python_objective(workers=executor) as objective:
+                return objective.evaluate(points.T, self.arguments.of_row(row), {}, keys=keys)
         data = {index: rows[row] for index, rows in self.arguments.rows.items()}
         plain = self.objective.replace(differentiated=None, differentiated_constants=None)
         return jax.device_get(run_compiled(_evaluate, plain, data, points))
 
-    def constraint_values(self, constraints: list[Constraint], flat: np.ndarray) -> list[Any]:
-        """What some compiled constraints return at a point, for the first row."""
+    @contextlib.contextmanager
+    def python_objective(self, workers: Any, after_call: Any = None) -> Iterator[PythonObjective]:
+        options, x64 = self.options, self.setup.box.dtype == precision.FLOAT64
+        with open_workers(workers, x64, options.eval_timeout) as opened:
+            yield PythonObjective(
+                self.functions, opened, options.vectorized, after_call, options.caught
+            )
+
+    def constraint_values(self, constraints: Sequence[Constraint], points: np.ndarray) -> list[Any]:
+        """What some constraints return at these columns, for the first row: a row for each."""
         arguments = self.arguments
+        if self.objective is None:
+            python = PythonObjective(self.functions, catch=self.options.caught)
+            found = python.constraint_values(constraints, points.T, arguments.of_row(0), {})
+            return [
+                np.full((points.shape[1], 1), np.nan) if rows is None else rows for rows in found
+            ]
 
-        def at(flat: jax.Array, arrays: Any, by_name: bool) -> list[jax.Array]:
+        def at(by_name: bool, flat: jax.Array, arrays: Any) -> list[jax.Array]:
             args = arguments.rebuild(arrays, by_name)
-            return constraint_values(constraints, flat, self.setup.layout.unflatten(flat), args)[0]
+            return constraint_values(constraints, flat, self.functions.point(flat), args)[0]
 
-        inputs = flat, arguments.data | {i: rows[0] for i, rows in arguments.rows.items()}
+        inputs = points, arguments.data | {i: rows[0] for i, rows in arguments.rows.items()}
         try:
-            return jax.jit(at, static_argnums=2)(*inputs, False)
+            return jax.device_get(
+                jax.jit(jax.vmap(functools.partial(at, False), (1, None)))(*inputs)
+            )
         except (TypeError, AttributeError, IndexError):
-            return jax.jit(at, static_argnums=2)(*inputs, True)
+            return jax.device_get(
+                jax.jit(jax.vmap(functools.partial(at, True), (1, None)))(*inputs)
+            )
+
+    def violations_at(self, points: np.ndarray) -> np.ndarray:
+        constraints = self.functions.constraints
+        sides = signed(constraints, self.constraint_values(constraints, points))
+        evaluation = Evaluation(None, None, *(None if side is None else side.T for side in sides))
+        return evaluation.violation(self.setup.tolerance, np)
 
 
 def _evaluate(objective: TracedObjective, row: Any, points: jax.Array) -> Evaluation:
@@ -130,6 +165,7 @@ def make_job(fun: Callable[..., Any], bounds: Any, options: Options) -> Job:
     if not callable(fun):
         raise TypeError(f"fun must be a function of one point, not {type(fun).__name__}")
     options.check_modes()
+    deadline = time.monotonic() + (options.max_time or np.inf)
     transformed = options.jit and precision.is_transformed()
     dtypes = precision.candidates(options.dtype, transformed, options.devices)
     errors: list[Exception] = []
@@ -139,7 +175,7 @@ def make_job(fun: Callable[..., Any], bounds: Any, options: Options) -> Job:
             with precision.computing_in(dtype, after=not options.jit):
                 job = _job_in(dtype, fun, bounds, options)
             as_jax = transformed or (options.jit and dtype == precision.FLOAT32)
-            return dataclasses.replace(job, as_jax=as_jax)
+            return dataclasses.replace(job, as_jax=as_jax, deadline=deadline)
         except (TypeError, ValueError) as error:
             errors.append(error)
             if not _mixes_precisions(errors[0]):
@@ -155,8 +191,14 @@ def _mixes_precisions(error: BaseException) -> bool:
 
 
 def _job_in(dtype: np.dtype, fun: Any, bounds: Any, options: Options) -> Job:
-    setup, rows = make_setup(read_bounds(bounds, options.bounds_axes), options, dtype)
-    functions = _read_functions(fun, options, setup)
+    limits = read_bounds(bounds, options.bounds_axes)
+    setup, rows = make_setup(limits, options, dtype)
+    functions = dataclasses.replace(_read_functions(fun, options, setup), codec=limits.codec)
+    setup = setup.showing(
+        key=functions.takes_key, repeats=not options.jit, loose=options.asynchronous
+    )
+    if options.noisy is True or (options.noisy == "auto" and functions.takes_key):
+        setup = setup.with_noise()
     arguments = read_arguments(options.args, options.in_axes, dtype if options.jit else None)
     _check_rows(arguments, rows, setup, options)
     setup = setup.showing(
@@ -168,10 +210,12 @@ def _job_in(dtype: np.dtype, fun: Any, bounds: Any, options: Options) -> Job:
     objective = None
     if options.jit:
         objective = trace_objective(functions, arguments, dtype)
+        setup = setup.replace(
+            extra=jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), objective.shapes.extra)
+        )
         objective, setup = _with_slopes(
             objective, setup.sized(objective.shapes.sizes), options.gradient
         )
-    setup = setup.showing(dear=is_dear(setup))
     traced = is_traced((setup, rows, objective, arguments.rows)) or precision.is_staging()
     if traced or is_traced(arguments.data):
         options.refuse_python()
@@ -185,7 +229,13 @@ def _job_in(dtype: np.dtype, fun: Any, bounds: Any, options: Options) -> Job:
 
         with jax.core.eval_context():
             crosscheck.crosscheck(functions, arguments, objective, points_of, job.evaluate)
-    return dataclasses.replace(job, setup=setup.replace(tolerance=_tolerances(job)))
+    job = dataclasses.replace(job, setup=setup.replace(tolerance=_tolerances(job)))
+    if options.known is not None and job.n_rows is not None:
+        raise ValueError("known has the values of one problem, so a batch with rows cannot take it")
+    known = read_known(
+        options.known, setup, limits.codec, job.violations_at if functions.constraints else None
+    )
+    return dataclasses.replace(job, setup=completed(job.setup, options, known))
 
 
 def _check_rows(arguments: Arguments, rows: Row, setup: Setup, options: Options) -> None:
@@ -227,7 +277,11 @@ def _with_slopes(
 ) -> tuple[TracedObjective, Setup]:
     subjects = {"constraint slopes": "constraints", "residual slopes": "residuals"}
     possible = {"gradient"} | {name for name, shown in subjects.items() if shown in setup.shows}
-    wanted = setup.policy.slopes(setup.shows | possible) & possible if gradient else frozenset()
+    wanted = (
+        setup.policy.slopes(setup.shows | possible) & possible
+        if gradient and "noise" not in setup.shows
+        else frozenset()
+    )
     # The objective may have a gradient though a constraint has none.
     for slopes in filter(None, dict.fromkeys([wanted, wanted & {"gradient"}])):
         try:
@@ -250,8 +304,7 @@ def _tolerances(job: Job) -> Any:
         return None
     points = job.setup.spread_points(TOLERANCE_SAMPLES if given is None else 1)
     if job.objective is None:
-        objective = PythonObjective(job.functions)
-        samples = objective.constraint_values(constraints, np.asarray(points).T, (), {})
+        samples = job.constraint_values(constraints, np.asarray(points))
         samples = [values.astype(points.dtype) for values in samples]
     else:
         program, constants = trace_equalities(job.functions, points)

@@ -17,16 +17,19 @@ from jaxswarm.core.score import Score, select, take
 from jaxswarm.core.stages import Stage, Staging
 from jaxswarm.core.stream import Stream
 from jaxswarm.problem.precision import precision_faults
+from jaxswarm.running.booking import book, count_before, n_archived, with_history, with_known
+from jaxswarm.running.noise import Confirmation
 from jaxswarm.running.projection import projected
+from jaxswarm.running.records import CONFIRMATION, Record
 from jaxswarm.running.result import Status
 from jaxswarm.running.state import Batch, History, Run, Setup, Tally, stored
 
-Evaluate = Callable[[Array, Array | bool], Evaluation]
+Evaluate = Callable[..., Evaluation]  # Of points, whether slopes are wanted, and perhaps keys.
 
 # With equalities, a violation typical of the first swarm is forgiven at first. The slack falls as
 # this power of what is left of this share of the budget (Takahama and Sakai's epsilon level).
 _SLACK_POWER, _SLACK_SHARE = 6, 0.7
-_MOST_MASKED = 32  # Up to this length, a mask over all pairs or entries beats a loop or a scatter.
+_MOST_IDLE_STEPS = 300  # In a row, that propose no point which costs a call.
 
 
 def start(setup: Setup, row: Any = 0, run: Any = 0, earlier: Tally | None = None) -> Run:
@@ -50,13 +53,28 @@ def start(setup: Setup, row: Any = 0, run: Any = 0, earlier: Tally | None = None
         count = setup.sizes.inequalities + setup.sizes.equalities
         unknown = jnp.full(outline.layout.dimension + count, jnp.nan, box.dtype)
         tally = tally.replace(scales=jnp.ones((count, 1), box.dtype), constraints=unknown)
-    if earlier is not None:
-        tally = select(earlier.nfev > 0, earlier, tally)
+    counts_aside = zero if setup.shows & {"repeats", "loose"} else None
+    tally = tally.replace(
+        extra=setup.extra,
+        aside=counts_aside,
+        idle=zero if "repeats" in setup.shows else None,
+        record=Record.blank(setup.record_size, box.least, setup.extra)
+        if setup.record_size
+        else None,
+        confirmation=Confirmation.blank(tally.best_x, tally.best)
+        if "noise" in setup.shows
+        else None,
+    )
     stream = Stream.from_words(*setup.seed).fold(row, run)
     search = view(setup, Run(stream, tally, None), tally.steps, 1)
     size = setup.policy.archive_size(search)
-    archive = Archive.empty(size, search.box.least, tally.best) if size else None
-    memory = setup.policy.init(search.replace(archive=archive))
+    archive = (
+        Archive.empty(size, search.box.least, tally.best, n_archived(setup.sizes)) if size else None
+    )
+    tally, archive = with_known(setup, tally, archive)
+    if earlier is not None:
+        tally = select(earlier.nfev > 0, earlier, tally)
+    memory = setup.policy.init(view(setup, Run(stream, tally, None, archive), tally.steps, 1))
     return reopen(setup, Run(stream, tally, stored(memory), archive))
 
 
@@ -76,68 +94,133 @@ def propose(setup: Setup, run: Run, stage: Stage | None = None) -> Batch:
         raise ValueError(
             f"policy.ask must return points of shape (dimension, n_points) = {whole}, not {shape}"
         )
-    points, chart = proposal.points.astype(setup.box.dtype), setup.chart
-    points = (
-        setup.box.confine(points) if chart is None else chart.outward(chart.inner.confine(points))
-    )
-    if setup.planes is not None:
-        project = functools.partial(projected, setup.planes, setup.box)
-        points = lax.cond(proposal.senses, lambda points: points, project, points)
+    points = _outward(setup, proposal.points, proposal.senses)
     column, live = lax.iota(jnp.int32, shape[1]), proposal.live
     wants_gradient = bool(setup.shows & SLOPES) and proposal.wants_gradient
     if setup.x0 is not None and (stage is None or stage.opens):
-        starts = setup.x0.shape[1]
-        given = column < starts - tally.nfev
-        points = jnp.where(given, take(setup.x0, jnp.where(given, tally.nfev + column, 0)), points)
+        starts, done = setup.x0.shape[1], tally.n_proposed
+        given = column < starts - done
+        points = jnp.where(given, take(setup.x0, jnp.where(given, done + column, 0)), points)
         live = None if live is None else live | given
-        wants_gradient = wants_gradient is not False and wants_gradient & (tally.nfev >= starts)
-    left = jnp.where(tally.status == 0, setup.max_evals - tally.nfev, 0)
+        wants_gradient = wants_gradient is not False and wants_gradient & (done >= starts)
+    left, confirms = setup.search_evals - tally.nfev, None
+    if (confirmation := tally.confirmation) is not None:
+        x, estimate = setup.policy.estimate(run.recalled, view(setup, run, tally.steps))
+        x = jnp.where(confirmation.tried > 0, confirmation.x, _outward(setup, x, True))
+        stops = _is_reached(setup, estimate) | (tally.nfev - tally.improved_at >= setup.patience)
+        begun = (confirmation.tried > 0) & (confirmation.tried < setup.confirming_evals)
+        confirms = (left <= 0) | begun | (stops & (tally.nfev > confirmation.retry_at))
+        wanted = jnp.where(left <= 0, setup.max_evals, setup.confirming_evals - confirmation.tried)
+        left = jnp.where(confirms, jnp.minimum(wanted, setup.max_evals - tally.nfev), left)
+        points, live = jnp.where(confirms, x, points), None if live is None else live | confirms
+    left = jnp.where(tally.status == 0, left, 0)
     if live is None:
         live = column < left
     else:
         # Every step spends something, so that no policy can stall the loop. The very first
         # column stands as `x` until a value is finite, so it must be evaluated.
         live |= (column == 0) & (wants_gradient | ~live.any() | (tally.nfev == 0))
-        live &= _count_before(live) < left
+        live &= count_before(live) < left
     if wants_gradient is not False:
         live &= jnp.logical_not(wants_gradient) | (column == 0)
-    return Batch(points, live, wants_gradient, proposal.tags)
+    return Batch(points, live, wants_gradient, proposal.tags, confirms)
+
+
+def improvise(setup: Setup, run: Run, busy: Array, count: Array) -> Array:
+    """A point outside the policy's steps, beside the `busy` ones. Each `count` gives another."""
+    search = view(setup, run, count, 2)
+    point = setup.policy.improvise(
+        run.recalled, search, jnp.where(jnp.isnan(busy), jnp.nan, setup.inward(busy))
+    )
+    return setup.box.snap(_outward(setup, point, False))
 
 
 def absorb(
     setup: Setup, run: Run, batch: Batch, evaluation: Evaluation, stage: Stage | None = None
 ) -> tuple[Run, Decision | None]:
     """Books the values of a batch and tells the policy, or one stage of it."""
-    before, scales = run, run.tally.scales
-    if (
-        scales is not None
-    ):  # They are set by the first points that count, so scores stay comparable.
-        measure = functools.partial(_scales, evaluation, batch.live, setup.tolerance)
-        scales = lax.cond(run.tally.best.violation == jnp.inf, measure, lambda: run.tally.scales)
-    score = evaluation.score(setup.tolerance, batch.live, scales)
-    points, archive = batch.points, run.archive
-    if archive is not None:
-        archive = archive.add(_inward(setup, setup.box.snap(points)), score, batch.live)
-    run = run.replace(
-        tally=_book(setup, run.tally.replace(scales=scales), batch, evaluation, score),
-        archive=archive,
-    )
+    run, score = book(setup, run, batch.points, batch.live, evaluation, move_of(setup, run, batch))
+    return inform(setup, run, batch, evaluation, score, stage)
+
+
+def move_of(setup: Setup, run: Run, batch: Batch) -> Any:
+    """What a record says proposed these points."""
+    move = setup.policy.choice(run.recalled) if setup.record_size else -1
+    return move if batch.confirms is None else jnp.where(batch.confirms, CONFIRMATION, move)
+
+
+def overhear(setup: Setup, run: Run, points: Array, evaluation: Evaluation, move: Array) -> Run:
+    """Books points without telling the policy, which sees them in the best and in the archive."""
+    run, _ = book(setup, run, points, jnp.ones(points.shape[1], bool), evaluation, move)
+    return _judged(setup, run, setup.policy.choice(run.recalled))
+
+
+def inform(
+    setup: Setup,
+    run: Run,
+    batch: Batch,
+    evaluation: Evaluation,
+    score: Score,
+    stage: Stage | None = None,
+) -> tuple[Run, Decision | None]:
+    """Ends a step whose points have been booked."""
+    tally, points = run.tally, batch.points
     if (chart := setup.chart) is not None:
         points = chart.inward(points)
         slopes = jax.tree.map(lambda leaf: leaf * chart.slope(points[:, :1]), evaluation.slopes)
         evaluation = evaluation.replace(slopes=slopes)
     feedback = Feedback(points, batch.live, score, evaluation, batch.tags)
-    news = run.recalled, feedback, view(setup, run, before.tally.steps)
-    tell = stage and stage.tell
+    news, tell = (run.recalled, feedback, view(setup, run, tally.steps)), stage and stage.tell
     memory, decision = (tell(*news), None) if tell else setup.policy.tell(*news)
-    tally = run.tally.replace(status=_status(setup, run.tally, memory))
+    memory = stored(memory)
+    if (old := tally.confirmation) is not None:
+        x = setup.box.snap(batch.points[:, :1])
+        blank = Confirmation.blank(x, tally.best).replace(retry_at=old.retry_at)
+        memory, new = select(
+            batch.confirms,
+            (run.memory, old.added(x, score, batch.live, tally.nfev)),
+            (memory, blank),
+        )  # type: ignore[arg-type]
+        tally = tally.replace(confirmation=new)
+    tally = tally.replace(
+        steps=tally.steps + 1,
+        njev=tally.njev + jnp.asarray(batch.wants_gradient, jnp.int32),
+        aside=None if tally.aside is None else tally.aside - batch.live.sum(dtype=jnp.int32),
+    )
+    return _judged(
+        setup, run.replace(tally=tally, memory=memory), setup.policy.choice(run.recalled)
+    ), decision
+
+
+def _judged(setup: Setup, run: Run, choice: Any) -> Run:
+    tally = run.tally.replace(status=_status(setup, run.tally, run.recalled))
     if tally.history is not None:
-        nit, choice = (
-            setup.policy.iterations(memory, tally.steps),
-            setup.policy.choice(run.recalled),
+        tally = with_history(
+            setup, tally, setup.policy.iterations(run.recalled, tally.steps), choice
         )
-        tally = tally.replace(history=_record(setup, tally, nit, choice))
-    return run.replace(tally=tally, memory=stored(memory)), decision
+    return run.replace(tally=tally)
+
+
+def _outward(setup: Setup, points: Array, unprojected: Any) -> Array:
+    """A policy's points as the user's, within the box and on any linear equalities."""
+    points, chart = points.astype(setup.box.dtype), setup.chart
+    points = (
+        setup.box.confine(points) if chart is None else chart.outward(chart.inner.confine(points))
+    )
+    if setup.planes is None or unprojected is True:
+        return points
+    return lax.cond(
+        unprojected,
+        lambda points: points,
+        functools.partial(projected, setup.planes, setup.box),
+        points,
+    )
+
+
+def keys_for(run: Run, live: Array) -> Array:
+    """Two words for each column, which no other evaluation of the search gets."""
+    counts = (run.tally.nfev + count_before(live)).astype(jnp.uint32)
+    return jnp.stack([jnp.full_like(counts, run.stream.high ^ run.stream.low), counts])
 
 
 def step(
@@ -145,7 +228,8 @@ def step(
 ) -> tuple[Run, Decision | None]:
     """Ask, evaluate, tell."""
     batch = propose(setup, run, stage)
-    evaluation = evaluate(setup.box.snap(batch.points), batch.wants_gradient)
+    keys = [keys_for(run, batch.live)] if "key" in setup.shows else []
+    evaluation = evaluate(setup.box.snap(batch.points), batch.wants_gradient, *keys)
     return absorb(setup, run, batch, evaluation, stage)
 
 
@@ -199,10 +283,12 @@ def view(setup: Setup, run: Run, *place: Any) -> Search:
     search = Search(
         box=setup.box if setup.chart is None else setup.chart.inner,
         stream=run.stream.fold(*place),
-        best_x=_inward(setup, tally.best_x),
+        best_x=setup.inward(tally.best_x),
         best=tally.best,
         nfev=tally.nfev,
-        max_evals=setup.max_evals,
+        max_evals=setup.search_evals,
+        idle=tally.idle,
+        n_known=setup.n_known,
         tolerance=setup.tolerance,
         archive=run.archive,
         shows=setup.shows,
@@ -218,83 +304,22 @@ def view(setup: Setup, run: Run, *place: Any) -> Search:
     return search.replace(slack=tally.first_violation * left**_SLACK_POWER)
 
 
-def _inward(setup: Setup, points: Array) -> Array:
-    return points if setup.chart is None else setup.chart.inward(points)
-
-
-def _count_before(live: Array) -> Array:
-    if len(live) > _MOST_MASKED:
-        return jnp.cumsum(live, dtype=jnp.int32) - live
-    column = lax.iota(jnp.int32, len(live))
-    return ((column[:, None] < column) & live[:, None]).sum(0, dtype=jnp.int32)
-
-
-def _typical(violation: Array) -> Array:
-    """The geometric mean of the violations, which a few huge ones cannot sway; 0 if none."""
-    counts = (violation > 0) & (violation < jnp.inf)
-    mean = jnp.log(jnp.where(counts, violation, 1)).sum() / counts.sum(dtype=violation.dtype)
-    return jnp.where(counts.any(), jnp.exp(mean), 0)
-
-
-def _scales(evaluation: Evaluation, live: Array, tolerance: Array | None) -> Array:
-    """Each constraint's typical size, so that its units do not matter; 1 if that is not known."""
-    if tolerance is not None:
-        evaluation = evaluation.replace(equalities=abs(evaluation.equalities) + tolerance)
-    sizes = jax.vmap(_typical)(jnp.where(live, abs(evaluation.signed), 0))[:, None]
-    return jnp.where(sizes > 0, sizes, 1)
-
-
-def _book(setup: Setup, tally: Tally, batch: Batch, evaluation: Evaluation, score: Score) -> Tally:
-    winner = score.argbest()
-    champion = score.take(winner)
-    improved = champion.beats(tally.best)
-    spent = batch.live.sum(dtype=jnp.int32)
-    failures = (batch.live & (score.standing == jnp.inf)).sum(dtype=jnp.int32)
-    point = setup.box.snap(take(batch.points, winner[None]))
-    best = select(improved, champion, tally.best)
-    worse, first_violation = best.beats(score), tally.first_violation
-    if first_violation is not None and score.violation is not None:
-        first_violation = jnp.where(first_violation > 0, first_violation, _typical(score.violation))
-    constraints = tally.constraints
-    if constraints is not None:
-        found = take(jnp.concatenate([evaluation.constraints, evaluation.signed]), winner)
-        constraints = jnp.where(improved, found, constraints)
-    return tally.replace(
-        constraints=constraints,
-        best_x=jnp.where(improved | (tally.nfev == 0), point, tally.best_x),
-        best=best,
-        steps=tally.steps + 1,
-        nfev=tally.nfev + spent,
-        njev=tally.njev + jnp.asarray(batch.wants_gradient, jnp.int32),
-        n_nonfinite=tally.n_nonfinite + failures,
-        improved_at=jnp.where(improved, tally.nfev + spent, tally.improved_at),
-        varied=tally.varied | (improved & (tally.nfev > 0)) | (batch.live & worse).any(),
-        first_violation=first_violation,
-    )
-
-
-def _record(setup: Setup, tally: Tally, nit: Array, choice: Array | int) -> History:
-    best, slot = tally.best, (tally.nfev - 1) // setup.history_stride
-    value = best.value
-    if best.violation is not None:
-        value = jnp.where(best.violation == 0, value, jnp.inf)
-
-    def put(old: Array, new: Array) -> Array:
-        new = jnp.asarray(new, old.dtype)
-        if len(old) <= _MOST_MASKED:
-            return jnp.where(lax.iota(jnp.int32, len(old)) == slot, new, old)
-        return old.at[slot].set(new, mode="promise_in_bounds", wrap_negative_indices=False)
-
-    return jax.tree.map(put, tally.history, History(value, nit, jnp.asarray(choice)))
+def _is_reached(setup: Setup, score: Score) -> Array:
+    reached = (score.value <= setup.target) & (score.value < jnp.inf)
+    return reached if score.violation is None else reached & (score.violation == 0)
 
 
 def _status(setup: Setup, tally: Tally, memory: Any) -> Array:
-    reached = (tally.best.value <= setup.target) & (tally.best.value < jnp.inf)
-    if tally.best.violation is not None:
-        reached &= tally.best.violation == 0
-    stalled = tally.nfev - tally.improved_at >= setup.patience
+    reached, stalled = (
+        _is_reached(setup, tally.best),
+        tally.nfev - tally.improved_at >= setup.patience,
+    )
+    if (confirmation := tally.confirmation) is not None:
+        confirmed = (confirmation.tried >= setup.confirming_evals) & (confirmation.count > 0)
+        reached = confirmed & _is_reached(setup, confirmation.mean)
+        stalled = confirmed & (tally.nfev - tally.improved_at >= setup.patience)
     if setup.x0 is not None:
-        all_tried = tally.nfev >= setup.x0.shape[1]
+        all_tried = tally.n_proposed >= setup.x0.shape[1]
         reached, stalled = reached & all_tried, stalled & all_tried
     minima = setup.policy.minima(memory)
     agreed = (
@@ -304,6 +329,7 @@ def _status(setup: Setup, tally: Tally, memory: Any) -> Array:
     )
     status = jnp.int32(Status.RUNNING)
     for reason, holds in (
+        (Status.EXHAUSTED, tally.idle is not None and tally.idle >= _MOST_IDLE_STEPS),
         (Status.PATIENCE, stalled),
         (Status.AGREEMENT, agreed),
         (Status.MAX_EVALS, tally.nfev >= setup.max_evals),

@@ -45,6 +45,8 @@ class Options:
     agreement: int | str | None = _option(None, "init")
     minima: int | None = _option(None, "init")
     x0: Any = _option(None, "init", "train")
+    known: Any = _option(None, "init")
+    noisy: bool | str = _option("auto", "init")
     integrality: Any = _option(None, "init", "train")
     periodic: Any = _option(None, "init", "train")
     constraints: Any = _option(None, "train")
@@ -54,10 +56,15 @@ class Options:
     dtype: Any = _option(None, "init", "train", "sweep")
     jit: bool = _option(True)
     workers: Any = _option(None, "sweep")
+    asynchronous: bool = _option(False)
+    catch: Any = _option(())
+    eval_timeout: float | None = _option(None)
+    max_time: float | None = _option(None)
     vectorized: bool = _option(False)
     callback: Callable[..., Any] | None = _option(None)
     progress: bool = _option(False)
     history: bool | int = _option(False, "init")
+    record: bool = _option(False, "init")
     checkpoint: Any = _option(None)
     resume: bool = _option(False)
     in_axes: Any = _only(None, *_BATCHES)
@@ -95,18 +102,41 @@ class Options:
     def mapped_x0_axes(self) -> Any:
         return None if isinstance(self.x0_axes, str) and self.x0_axes == "auto" else self.x0_axes
 
+    @property
+    def caught(self) -> tuple[Any, ...]:
+        return tuple(self.catch) if isinstance(self.catch, list | tuple) else (self.catch,)
+
     def check_modes(self) -> None:
         for name in ("callback", "features"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise TypeError(f"{name} must be a function")
         if self.gradient != "auto" and not isinstance(self.gradient, bool):
             raise ValueError(f"gradient must be 'auto', True or False, not {self.gradient!r}")
+        if self.noisy != "auto" and not isinstance(self.noisy, bool):
+            raise ValueError(f"noisy must be 'auto', True or False, not {self.noisy!r}")
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in self.caught):
+            raise TypeError(
+                f"catch must be kinds of Exception, as in (RuntimeError,), not {self.catch!r}"
+            )
+        for name in ("eval_timeout", "max_time"):
+            seconds = getattr(self, name)
+            if seconds is not None and not (
+                isinstance(seconds, numbers.Real) and 0 < float(seconds) < np.inf
+            ):
+                raise ValueError(f"{name} must be a positive number of seconds, not {seconds!r}")
+        for name in ("catch", "eval_timeout", "asynchronous") if self.jit else ():
+            if getattr(self, name):
+                raise ValueError(f"{name} is for calls from Python; pass jit=False too")
         parallel = self.workers not in (None, 1)
         for wrong, complaint in (
             (self.jit and parallel, "workers call fun from Python; pass jit=False too"),
             (self.jit and self.vectorized, "vectorized needs jit=False; JAX vectorises itself"),
             (parallel and self.vectorized, "pass workers or vectorized=True, not both"),
             (not self.jit and self.gradient is True, "gradient=True needs JAX; drop jit=False"),
+            (
+                self.vectorized and (self.asynchronous or self.eval_timeout),
+                "vectorized=True makes one call in this process, so it cannot be asynchronous or timed",
+            ),
             (self.resume and self.checkpoint is None, "resume=True needs a checkpoint path"),
         ):
             if wrong:
@@ -114,7 +144,11 @@ class Options:
 
     def refuse_python(self) -> None:
         """For a call inside one of the user's JAX transformations."""
-        given = [name for name in ("callback", "progress", "checkpoint") if getattr(self, name)]
+        given = [
+            name
+            for name in ("callback", "progress", "checkpoint", "max_time")
+            if getattr(self, name)
+        ]
         for name in given if self.jit else ["jit=False"]:
             raise ValueError(f"{name} needs Python, so it cannot run inside jax.jit or vmap")
 

@@ -6,11 +6,11 @@ import collections
 import enum
 from typing import Any
 
-import jax
 import numpy as np
 from flax import struct
 
 from jaxswarm.problem.layout import is_traced, named_entries
+from jaxswarm.running.records import Evaluations
 
 
 class Status(enum.IntEnum):
@@ -28,6 +28,8 @@ class Status(enum.IntEnum):
     AGREEMENT = 9
     UNBOUNDED = 10
     TOO_FEW_READINGS = 11
+    MAX_TIME = 12
+    EXHAUSTED = 13
 
 
 _MESSAGES = {
@@ -43,6 +45,8 @@ _MESSAGES = {
     Status.AGREEMENT: "Enough starts reached this value, and none a better one.",
     Status.UNBOUNDED: "x ran to the far end of an open side; there may be no minimum.",
     Status.TOO_FEW_READINGS: "Nothing was fitted: there are fewer readings than parameters.",
+    Status.MAX_TIME: "Used all of max_time.",
+    Status.EXHAUSTED: "The search proposes only points that it has evaluated.",
 }
 _COLUMNS = ("fun", "success", "message", "violation", "nfev", "njev", "nit", "n_nonfinite")
 _FLAT = " Every point had the same value, so x is arbitrary: does fun depend on x?"
@@ -81,6 +85,9 @@ class Result(struct.PyTreeNode):
         minima: The best distinct local minima, if asked for.
         constraints: What each constraint gave at `x`, in a list if they were given in one.
         worst_constraint: The place among those values, flattened, of the most violated; or -1.
+        fun_stderr: Under noise, that of `fun`, which is then a mean of fresh evaluations at `x`.
+        extra: What the `Output` at `x` carried.
+        evaluations: With `record=True`, all that was tried.
     """
 
     x: Any
@@ -97,6 +104,9 @@ class Result(struct.PyTreeNode):
     minima: LocalMinima | None = None
     constraints: Any = None
     worst_constraint: Any = None
+    fun_stderr: Any = None
+    extra: Any = None
+    evaluations: Evaluations | None = None
 
     @property
     def success(self) -> Any:
@@ -121,13 +131,6 @@ class Result(struct.PyTreeNode):
                     f" The worst is {names[worst[place]]} = {values[worst[place]][place]:.6g}."
                 )
         return messages[()]
-
-    def trimmed(self) -> Result:
-        """One search's result without the unfilled places of its minima."""
-        if self.minima is None or is_traced(self):
-            return self
-        found = int(np.isfinite(self.minima.fun).sum())
-        return self.replace(minima=jax.tree.map(lambda leaf: leaf[:found], self.minima))
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each search, and a column for each variable."""
@@ -154,6 +157,8 @@ class Result(struct.PyTreeNode):
         fields = {"message": self._outcome()}
         for name in ("success", "fun", "x", "violation", "nfev", "njev", "nit", "n_nonfinite"):
             fields[name] = getattr(self, name)
+        if self.fun_stderr is not None and np.any(self.fun_stderr):
+            fields["fun"] = f"{self.fun} +- {self.fun_stderr}"
         with np.printoptions(threshold=24, edgeitems=3, linewidth=86):
             lines = (f"{name:>11}: {_text(value)}" for name, value in fields.items())
             return "\n".join(line.replace("\n", "\n" + " " * 13) for line in lines)

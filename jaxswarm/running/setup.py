@@ -12,16 +12,18 @@ import numpy as np
 from jaxswarm.core.box import Box
 from jaxswarm.core.policy import FEW_VARIABLES, SLOPES, Policy
 from jaxswarm.files.policies import resolve_policy
+from jaxswarm.moves import model
 from jaxswarm.problem.bounds import Limits
 from jaxswarm.problem.boxes import make_box
 from jaxswarm.problem.layout import as_numbers, is_traced
 from jaxswarm.problem.precision import round_up
 from jaxswarm.running.options import MOST_EVALS, Options, read_count, read_seed
-from jaxswarm.running.state import Row, Setup
+from jaxswarm.running.state import Known, Row, Setup
 
 MOST_HISTORY, MOST_MINIMA = 1_000_000, 1000
 _EVALS, _FIT_EVALS = 1000, 4000  # The default budget for each variable.
-_DEAR_EVALS, _ALWAYS_DEAR, MOST_MODELLED = 100, 500, 30
+_DEAR_EVALS, _ALWAYS_DEAR = 100, 500  # For each variable, and in all.
+MOST_RECORDED = 10_000_000
 _DEFAULT_HISTORY = 10_000
 
 
@@ -84,10 +86,25 @@ def make_setup(limits: Limits, options: Options, dtype: np.dtype) -> tuple[Setup
     return setup.of_row(first).showing(**shown), rows
 
 
-def is_dear(setup: Setup) -> bool:
+def completed(setup: Setup, options: Options, known: Known | None) -> Setup:
+    """The setup, once it has all that the functions show."""
+    if options.record and (is_traced(setup.max_evals) or setup.max_evals > MOST_RECORDED):
+        raise ValueError(f"record=True needs a concrete max_evals of at most {MOST_RECORDED:,}")
+    setup = setup.replace(known=known)
+    setup = setup.replace(record_size=int(setup.max_evals) + setup.n_known if options.record else 0)
+    if options.loss is not None or not _is_dear(setup):
+        return setup
+    return setup.showing(
+        dear=True, **{"wide steps": resolve_policy(options.policy).n_particles is not None}
+    )
+
+
+def _is_dear(setup: Setup) -> bool:
     """Whether the budget is small, and neither slopes nor residuals offer a quicker way down."""
     dimension, knows_the_way = setup.box.dimension, setup.shows & {*SLOPES, "residuals"}
-    if is_traced(setup.max_evals) or dimension > MOST_MODELLED or knows_the_way:
+    if not any("dear" in move.needs for move in getattr(setup.policy, "allowed", ())):
+        return False
+    if is_traced(setup.max_evals) or dimension > model.MOST_DIMENSIONS or knows_the_way:
         return False
     return bool(setup.max_evals <= max(_DEAR_EVALS * dimension, _ALWAYS_DEAR))
 
@@ -161,7 +178,8 @@ def _read_starts(options: Options, limits: Limits, box: Box) -> Any:
         if axes is not None:
             raise ValueError("x0_axes needs x0")
         return None
-    points = _without_skipped(layout.flatten_points(options.x0, "x0", axes), 3, options.skipped)
+    x0 = options.x0 if limits.codec is None else limits.codec.encoded(options.x0, "x0")
+    points = _without_skipped(layout.flatten_points(x0, "x0", axes), 3, options.skipped)
     points, lower, upper = points.swapaxes(-1, -2), limits.lower[..., None], limits.upper[..., None]
     if points.ndim == lower.ndim == 3 and len(points) != len(lower):
         raise ValueError(f"x0 has {len(points)} rows, but bounds has {len(lower)}")

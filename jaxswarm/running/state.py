@@ -18,7 +18,10 @@ from jaxswarm.core.score import Score
 from jaxswarm.core.stream import Stream
 from jaxswarm.problem.constraints import Outline
 from jaxswarm.problem.layout import Layout, is_key
+from jaxswarm.problem.variables import Codec
+from jaxswarm.running.noise import Confirmation, confirming_evals
 from jaxswarm.running.projection import Planes
+from jaxswarm.running.records import Record
 
 _MOST_SLOPES = 2**24  # Constraints times variables.
 
@@ -30,6 +33,11 @@ class Row(NamedTuple):
     most: Any = None
     x0: Any = None
     valid: Any = None
+
+
+class Known(NamedTuple):
+    points: Any  # (dimension, count)
+    score: Score  # As the user gave it, with any NaN.
 
 
 class Setup(struct.PyTreeNode):
@@ -54,6 +62,37 @@ class Setup(struct.PyTreeNode):
     logarithmic: Array | None = None  # A mask, as a column.
     is_open: bool = static(False)
     planes: Planes | None = None
+    known: Known | None = None
+    record_size: int = static(0)
+    extra: Any = None  # Zeros like what a compiled `Output` carries.
+    confirming_evals: Array | None = None  # Under noise, those kept back for the final value.
+
+    @property
+    def search_evals(self) -> Array:
+        return (
+            self.max_evals
+            if self.confirming_evals is None
+            else self.max_evals - self.confirming_evals
+        )
+
+    @property
+    def n_known(self) -> int:
+        return 0 if self.known is None else self.known.points.shape[1]
+
+    def inward(self, points: Array) -> Array:
+        return points if self.chart is None else self.chart.inward(points)
+
+    @property
+    def learned(self) -> dict[str, Any]:
+        """What calls from Python have shown, as plain data that `having_learned` takes."""
+        return {"sizes": saved_sizes(self.sizes), "noise": "noise" in self.shows}
+
+    def having_learned(self, learned: dict[str, Any]) -> Setup:
+        setup = self.sized(read_sizes(learned.get("sizes")))
+        return setup.with_noise() if learned.get("noise") else setup
+
+    def with_noise(self) -> Setup:
+        return self.replace(confirming_evals=confirming_evals(self.max_evals)).showing(noise=True)
 
     @property
     def chart(self) -> Chart | None:
@@ -82,7 +121,11 @@ class Setup(struct.PyTreeNode):
         if sizes == Sizes():
             return self
         slopes = (sizes.inequalities + sizes.equalities) * self.box.dimension
-        shown = {"residuals": sizes.residuals > 0, "each constraint": 0 < slopes <= _MOST_SLOPES}
+        shown = {
+            "constraints": sizes.outline is not None,
+            "residuals": sizes.residuals > 0,
+            "each constraint": 0 < slopes <= _MOST_SLOPES,
+        }
         return self.replace(sizes=sizes, shows=self.shows - {"unsized"}).showing(**shown)
 
     @property
@@ -135,6 +178,15 @@ class Tally(struct.PyTreeNode):
     history: History | None
     scales: Array | None = None  # Each signed constraint's typical size, as a column.
     constraints: Array | None = None  # At the best point: as the user gave them, and then signed.
+    extra: Any = None  # At the best point.
+    aside: Array | None = None  # Evaluations, less the points of the policy's finished steps.
+    idle: Array | None = None  # As in `Search`.
+    record: Record | None = None
+    confirmation: Confirmation | None = None
+
+    @property
+    def n_proposed(self) -> Array:
+        return self.nfev if self.aside is None else self.nfev - self.aside
 
 
 class KeyWords(struct.PyTreeNode):
@@ -182,6 +234,18 @@ class Batch(struct.PyTreeNode):
     live: Array
     wants_gradient: Array | bool
     tags: Any = None
+    confirms: Array | None = None  # Under noise, whether it evaluates the best estimate afresh.
+
+
+class Ledger(struct.PyTreeNode):
+    """NumPy's account of the points that are out, when they come and go one by one."""
+
+    points: Any  # (out, dimension), in the order that they were handed out.
+    columns: Any  # Each one's place in the pending step, or -1.
+    told: Any  # Which columns of that step are in,
+    held: Any  # and their `Evaluation`; None before the first.
+    improvised: Any
+    last_asked: Any
 
 
 class State(struct.PyTreeNode):
@@ -193,6 +257,8 @@ class State(struct.PyTreeNode):
     asked: Array
     # The box rounded inward to float32, if the state is float64 without JAX's x64 setting.
     narrow_box: Box | None = None
+    ledger: Ledger | None = None
+    codec: Codec | None = static(None)
 
     @property
     def live(self) -> Array:

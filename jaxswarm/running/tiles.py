@@ -54,6 +54,7 @@ class Tiles:
         tickets_of: Gives the tickets for an array of places in the batch.
         total: How many searches the batch has for this host.
         resumed: Searches to go on with, in place of new ones.
+        may_stop: Whether `under_way` may be asked for though nothing is saved.
     """
 
     def __init__(
@@ -64,14 +65,16 @@ class Tiles:
         devices: list[Any],
         keep_tally: bool,
         resumed: UnderWay | None,
+        may_stop: bool = False,
     ) -> None:
+        self.keeps_searches = keep_tally or may_stop
         self.tickets_of, self.resumed = tickets_of, resumed
         row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(tickets_of(np.zeros(1, int))))
         self.geometry = geometry.plan_geometry(
             shared, row_bytes, -(-total // len(devices)), devices[0]
         )
         self.x64 = shared.setup.box.dtype == np.float64
-        self.keep_tally, self.stopped = keep_tally, threading.Event()
+        self.stopped = threading.Event()
         self.waiting: dict[int, UnderWay] = {}  # Finished tiles that have not been handed over.
         self.stations: list[_Station] = []
         self.idle = queue.SimpleQueue[_Station]()
@@ -158,7 +161,7 @@ class Tiles:
                 station.pace.took(int(effort) - int(left), time.monotonic() - began)
                 station.places, fresh = places, np.False_
             if np.asarray(outcome[0].status)[:count].all():
-                if self.keep_tally:
+                if self.keeps_searches:
                     self.waiting[places[0]] = self._searches(places, station.pool)
                 return jax.tree.map(lambda leaf: np.asarray(leaf)[:count], outcome)
             time.sleep(0)  # Lets a save have the lock.

@@ -29,12 +29,18 @@ SCHEDULE = (
 INTEGER_SCHEDULE = (*["differential"] * 5, *["small local cloud"] * 7)
 _INTEGER_BUDGET = 1500
 # Weights that were trained without a move cannot judge it, so its problems follow a schedule.
-# The first whose moves are usable applies. "" leaves a part of the budget to the network.
+# The first applies whose moves are usable, and whose needs are shown.
+# "" leaves a part of the budget to the network.
 _SPECIALISTS = (
-    (*["least squares"] * 8, "small cloud", *["least squares"] * 2, "small local cloud"),
-    ("sqp", "exchange", "sqp", "", "exchange", "sqp") * 2,
-    ("sqp", "sqp", "sqp", "", "", "sqp", "", "", "sqp", "", "", "sqp"),
-    ("", "exchange", "") * 4,
+    ("noise", "dear", ("model",)),
+    ("noise", ("noisy cloud",)),
+    ((*["least squares"] * 8, "small cloud", *["least squares"] * 2, "small local cloud"),),
+    ("equalities", "dear", ("sqp",)),
+    ("dear", (*["model"] * 2, "sqp", "model", "sqp", "model")),
+    (("model",),),
+    (("sqp", "exchange", "sqp", "", "exchange", "sqp") * 2,),
+    (("sqp", "sqp", "sqp", "", "sqp", "sqp", "", "", "sqp", "sqp", "", "sqp"),),
+    (("", "exchange", "") * 4,),
 )  # fmt: skip
 _MANY_STARTS = (*["multistart"] * 4, "small cloud", "descent") * 2
 _HIDDEN = (64, 64)
@@ -144,12 +150,18 @@ class Controller(LearnedPolicy):
         """The moves whose needs are met, and that no other among those replaces."""
         able = [move for move in self.allowed if move.needs <= shows]
         able = [move for move in able if not any(move.name in each.replaces for each in able)]
-        plan = self._specialist_plan([move.name for move in able])
+        plan = self._specialist_plan([move.name for move in able], shows)
         return [move for move in able if not plan or {move.name, ""} & set(plan)]
 
-    def _specialist_plan(self, usable: Sequence[str]) -> list[str]:
-        for plan in _SPECIALISTS if self.controller == "learned" and not self.explores else ():
-            if (named := set(plan) - {""}) <= set(usable) and named - set(self.outputs):
+    def _specialist_plan(self, usable: Sequence[str], shows: frozenset[str]) -> list[str]:
+        for *needs, plan in (
+            _SPECIALISTS if self.controller == "learned" and not self.explores else ()
+        ):
+            if (
+                (named := set(plan) - {""}) <= set(usable)
+                and named - set(self.outputs)
+                and shows.issuperset(needs)
+            ):
                 return list(plan)
         return []
 
@@ -167,7 +179,7 @@ class Controller(LearnedPolicy):
         usable = [move.name for move in self.usable(search.shows)]
         if self.controller == "schedule":
             return self._scheduled(self._among(usable, self.schedule) or usable, observation)
-        special = self._specialist_plan(usable)
+        special = self._specialist_plan(usable, search.shows)
         if special and "" not in special:
             return self._scheduled(special, observation)
         if (search.n_minima or search.wants_agreement) and "multistart" in usable:

@@ -12,7 +12,9 @@ from jax import Array
 
 from jaxswarm.core.minima import Minima
 from jaxswarm.core.policy import SLOPES, Decision, Feedback, Proposal, Search
+from jaxswarm.core.score import Score, select
 from jaxswarm.core.stages import Stage, Staging
+from jaxswarm.moves import model
 from jaxswarm.moves.common import when
 from jaxswarm.moves.flock import opening_size
 from jaxswarm.policies.portfolio.controller import Controller
@@ -22,6 +24,7 @@ from jaxswarm.policies.portfolio.roster import OPENING, Kin, Memories, Roster, l
 MOST_PARTICLES = 1024  # A large cloud ranks eight swarms by comparing every pair.
 _GENEROUS_BUDGETS = (6000, 40_000)  # Evaluations a variable from which the swarm doubles.
 _REMEMBERED_MINIMA, _MOST_DIMENSIONS_TO_REMEMBER = 6, 1000
+_MOST_IDLE_STEPS = 4  # That propose only repeats, before a turn ends.
 # What is due before the next step.
 _NOTHING, _ENTRY, _DECISION = range(3)
 
@@ -64,7 +67,8 @@ class Portfolio(Controller):
         return SLOPES & frozenset().union(*wanted)
 
     def archive_size(self, search: Search) -> int:
-        return max(move.archive_size(search) for move in self._roster(search, True).moves.values())
+        sizes = (move.archive_size(search) for move in self._roster(search, True).moves.values())
+        return max(*sizes, model.ARCHIVE_SIZE * _improvises_by_model(search), 0)
 
     def init(self, search: Search) -> PortfolioMemory:
         opening = search.nfev + opening_size(search)
@@ -90,6 +94,18 @@ class Portfolio(Controller):
 
     def choice(self, memory: PortfolioMemory) -> Array:
         return memory.move
+
+    def improvise(self, memory: PortfolioMemory, search: Search, busy: Array) -> Array:
+        if not _improvises_by_model(search):
+            return super().improvise(memory, search, busy)
+        return model.improvised(memory.moves.get("model"), search, busy)
+
+    def estimate(self, memory: PortfolioMemory, search: Search) -> tuple[Array, Score]:
+        found = search.best_x, search.best
+        for kin in self._roster(search, True).kins:
+            if own := kin.first.estimate(memory.moves[kin.memory_name], search):
+                found = select((own[1].value < jnp.inf) & kin.has(memory.move), own, found)
+        return found
 
     def minima(self, memory: PortfolioMemory) -> Minima:
         return memory.minima
@@ -143,7 +159,8 @@ class Portfolio(Controller):
         memories = movers.tell(memory.move, memory.moves, feedback, search)
         arrived = jnp.bool_(movers.finished(memory.move, memories))
         due = jnp.where(arrived, _ENTRY, jnp.int32(_NOTHING))
-        due = jnp.where(search.nfev >= memory.turn_ends, _DECISION, due)
+        barren = search.idle is not None and search.idle >= _MOST_IDLE_STEPS
+        due = jnp.where((search.nfev >= memory.turn_ends) | barren, _DECISION, due)
         return memory.replace(moves=memories, due=due, arrived=arrived)
 
     def _settle(self, memory: PortfolioMemory, search: Search) -> tuple[PortfolioMemory, Array]:
@@ -173,6 +190,10 @@ class Portfolio(Controller):
             turn_ends=search.nfev + jnp.maximum(turn, 2 * self.size),
             due=jnp.int32(_ENTRY),
         ), observation
+
+
+def _improvises_by_model(search: Search) -> bool:
+    return "loose" in search.shows and search.box.dimension <= model.MOST_DIMENSIONS
 
 
 def _is_due(memory: PortfolioMemory) -> Array:
