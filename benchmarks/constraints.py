@@ -223,7 +223,7 @@ def large_farms(options):
         search_farm(turbines, runs=1, max_evals=1)
         ours, seconds = parts.timed(search_farm, turbines, runs=1, max_evals=budget)
         box = np.tile([-radius, radius], (2 * turbines, 1))
-        theirs, their_seconds = parts.timed(
+        _, their_seconds = parts.timed(
             peer_runs, slsqp, farm_outputs, box, budget // 4, 1, exact=True
         )
         yield {

@@ -10,16 +10,19 @@ from jaxswarm.files.policies import resolve_policy
 from jaxswarm.fitting import bands
 from jaxswarm.fitting.fit import Fit
 from jaxswarm.problem.bounds import read_bounds
+from jaxswarm.problem.layout import named_entries
 from jaxswarm.running import asktell
 from jaxswarm.running.job import make_job
 from jaxswarm.running.options import Options
+from jaxswarm.running.records import Evaluations
 from jaxswarm.running.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.animation import FuncAnimation
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-MAX_DRAWN_EVALS = 1_000_000
+MAX_DRAWN_EVALS, MAX_PANELS = 1_000_000, 60
 _RESOLUTION = 150
 
 
@@ -138,6 +141,83 @@ def fit(
     below.errorbar(curve.t, curve.residuals, curve.sigma, fmt=".", color="black", elinewidth=0.6)
     below.set_ylabel("residual")
     return ax
+
+
+def trials(result: Result, *, ax: "Axes | None" = None) -> "Axes":
+    """Each evaluation's value in order, with the best feasible one so far. Needs `record=True`."""
+    record, ax = _record(result), _axes(ax)
+    order = np.arange(1, len(record) + 1)
+    _scatter(ax, order, record)
+    best = np.fmin.accumulate(
+        np.where((record.violation == 0) & np.isfinite(record.fun), record.fun, np.nan)
+    )
+    ax.step(order, best, where="post", color="C3", label="best so far")
+    ax.set(xlabel="evaluation", ylabel="value")
+    ax.legend()
+    return ax
+
+
+def variables(result: Result, *, columns: int = 4) -> "Figure":
+    """The value against each variable, a panel each. Needs `record=True`."""
+    record = _record(result)
+    named = named_entries(record.x, 1)
+    if len(named) > MAX_PANELS:
+        raise ValueError(f"at most {MAX_PANELS} variables are drawn, not {len(named)}")
+    shape = -(-len(named) // columns), min(len(named), columns)
+    figure, axes = drawing.pyplot().subplots(
+        *shape,
+        figsize=(3 * shape[1], 2.8 * shape[0]),
+        sharey=True,
+        squeeze=False,
+        layout="constrained",
+    )
+    for ax, (name, values) in zip(axes.flat, named.items(), strict=False):
+        labelled = values.dtype.kind not in "iuf"
+        places = np.array([drawing.literal(str(value)) for value in values]) if labelled else values
+        _scatter(ax, places, record)
+        if not labelled and values.min() > 0 and np.median(values) < values.max() / 30:
+            ax.set_xscale("log")
+        ax.set_xlabel(drawing.literal(name))
+    for ax in axes.flat[len(named) :]:
+        ax.remove()
+    axes[0, 0].set_ylabel("value")
+    return figure
+
+
+def _record(result: Result) -> Evaluations:
+    record = getattr(result, "evaluations", None)
+    if record is None or np.ndim(record.fun) != 1:
+        raise ValueError("this needs the result of one search with record=True")
+    return record
+
+
+def _scatter(ax: "Axes", places: np.ndarray, record: Evaluations) -> None:
+    """Later points are darker, infeasible ones are hollow, and failures stand along the top."""
+    finite, order = np.isfinite(record.fun), np.arange(len(record))
+    good, bad = finite & (record.violation == 0), finite & (record.violation != 0)
+    ax.scatter(places[good], record.fun[good], 14, order[good], cmap="Blues", vmin=-len(order) / 2)
+    if bad.any():
+        ax.plot(
+            places[bad],
+            record.fun[bad],
+            "o",
+            color="grey",
+            fillstyle="none",
+            markersize=3,
+            label="infeasible",
+        )
+    if not finite.all():
+        ax.plot(
+            places[~finite],
+            np.ones((~finite).sum()),
+            "x",
+            color="black",
+            clip_on=False,
+            transform=ax.get_xaxis_transform(),
+            label="failed",
+        )
+    if finite.any():
+        drawing.fit_scale(ax, record.fun[finite])
 
 
 class _Step(NamedTuple):

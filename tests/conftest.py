@@ -8,6 +8,8 @@ import hypothesis
 import jax
 import pytest
 
+# The tests spend most of their time compiling, and this saves a third of that.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Searches use one CPU device unless told otherwise; the others are for the tests of `devices`.
 jax.config.update("jax_num_cpu_devices", 3)
 

@@ -138,4 +138,6 @@ def test_a_dask_cluster_changes_nothing(tmp_path):
     with cluster, distributed.Client(cluster, set_as_default=False) as client:
         for workers in (client.get_executor(pure=False), client):
             assert_same(short(portable_bowl(tmp_path), workers=workers), short(bowl))
+        hasty = short(portable_bowl(tmp_path), workers=client, asynchronous=True, eval_timeout=60)
+        assert (hasty.nfev, hasty.fun) == (60, bowl(hasty.x))
     assert ran_elsewhere(tmp_path)

@@ -17,7 +17,7 @@ from jaxswarm.moves.surrogate import Surrogate
 
 # A step seeks the minimum, fills a gap in the region, or looks over the whole box.
 MINIMUM, GAP, SURVEY = range(3)
-_DRAWN, _ROUNDS, _A_ROUND = 96, 5, 12
+_DRAWN, _SPARE, _ROUNDS, _A_ROUND = 104, 8, 5, 12
 _DAMPINGS = (0, 0.03, 0.12, 0.4, 1, 2.5, 8)  # In slopes over the radius.
 _NARROWING = 0.45  # Of each round's random draws.
 _VIOLATION_WEIGHT = 1e4
@@ -91,11 +91,17 @@ def chosen(model: Surrogate, spread: Array, wish: Wish, search: Search) -> tuple
     )
     # Half of a survey keeps some variables of the centre, as few of them may matter.
     kept = search.stream.uniform("kept", anywhere.shape) < (columns(_DRAWN) % 4) / np.float32(4)
-    points = jnp.where(wish.kind == SURVEY, jnp.where(kept, centre, anywhere), local)
+    # If nothing near is left to try, any new point will do: the last few are always from anywhere.
+    spare = (columns(_DRAWN) >= _DRAWN - _SPARE) & (wish.kind != SURVEY)
+    points = jnp.where(
+        spare, anywhere, jnp.where(wish.kind == SURVEY, jnp.where(kept, centre, anywhere), local)
+    )
     merit = merits(points, wish.daring * model.deviation(points))
-    # If nothing near is left to try, any new point will do.
-    x = jnp.where(merit.min() < jnp.inf, best(points, merit), best(anywhere, merits(anywhere)))
-    refines = (wish.kind == MINIMUM) & (merit.min() < jnp.inf)
+    placed = jnp.where(spare, jnp.inf, merit).min() < jnp.inf
+    x, refines = (
+        best(points, jnp.where(spare & placed, jnp.inf, merit)),
+        placed & (wish.kind == MINIMUM),
+    )
     x = lax.cond(refines, lambda: lax.scan(refine, x, columns(_ROUNDS))[0], lambda: x)
     return x, model.value_unit * model.predict(x)[0, 0]
 

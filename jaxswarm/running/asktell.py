@@ -29,8 +29,8 @@ from jaxswarm.running.options import Options, read_count, shows_options
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.result import Result
 from jaxswarm.running.setup import completed, make_setup
-from jaxswarm.running.state import Setup, State
-from jaxswarm.running.steppers import scatter
+from jaxswarm.running.state import Batch, Run, Setup, State
+from jaxswarm.running.steppers import proposed, scatter
 
 
 @shows_options
@@ -68,7 +68,9 @@ def init(bounds: Any, *, constrained: bool | tuple[int, int] = False, **options:
     setup = setup.with_noise() if read.noisy is True else setup
     setup = completed(setup, read, read_known(read.known, setup, limits.codec, None))
     narrow_box = None if in_jax or dtype != FLOAT64 else _narrowed(setup.box)
-    return on_host(first_state, setup, narrow_box).replace(codec=limits.codec)
+    return first_state(
+        setup if not in_jax and dtype == FLOAT64 else jax.device_put(setup), narrow_box
+    ).replace(codec=limits.codec)
 
 
 def ask(state: State, n: int | None = None) -> tuple[Any, State]:
@@ -145,9 +147,11 @@ def tell(
         evaluation = (
             evaluation if padded else scatter(evaluation, np.asarray(state.live), setup.box.dtype)
         )
-        return on_host(
-            _told, state.setup, state.replace(setup=None, codec=None), evaluation
-        ).replace(codec=state.codec)
+        run, tolerance = on_host(_told, state.setup, state.run, state.pending, evaluation)
+        setup = state.setup.replace(tolerance=tolerance)
+        return state.replace(
+            setup=setup, run=run, pending=on_host(proposed, setup, run), asked=np.False_
+        )
     state = ledger.opened(
         state.replace(setup=_with_tolerance(state.setup, evaluation.equalities, np))
     )
@@ -164,9 +168,9 @@ def result(state: State) -> Result:
     return presented(on_host(conclude, state.setup, state.run), state.policy, state.codec)
 
 
-def first_state(setup: Setup, narrow_box: Box | None) -> State:
-    run = loop.start(setup)
-    return State(setup, run, loop.propose(setup, run), jnp.zeros((), bool), narrow_box)
+def first_state(setup: Setup, narrow_box: Box | None = None) -> State:
+    run = on_host(loop.start, setup, np.int32(0), np.int32(0), None)
+    return State(setup, run, on_host(proposed, setup, run), np.False_, narrow_box)
 
 
 def _told_points(state: State, points: Any) -> np.ndarray:
@@ -260,15 +264,14 @@ def _snapped(setup: Setup, points: jax.Array) -> jax.Array:
     return setup.box.snap(points).T
 
 
-def _told(setup: Setup, state: State, evaluation: Evaluation) -> State:
+def _told(setup: Setup, run: Run, pending: Batch, evaluation: Evaluation) -> tuple[Run, Any]:
+    """The search after its step, and the equalities' tolerance, which the first values may set."""
     evaluation = jax.tree.map(lambda leaf: leaf.astype(setup.box.dtype), evaluation)
     if evaluation.equalities is not None:
-        setup = _with_tolerance(setup, jnp.where(state.live, evaluation.equalities, jnp.nan), jnp)
-    run, _ = loop.absorb(setup, state.run, state.pending, evaluation)
-    run = select(state.done, state.run, run)
-    return state.replace(
-        setup=setup, run=run, pending=loop.propose(setup, run), asked=jnp.zeros((), bool)
-    )
+        setup = _with_tolerance(setup, jnp.where(pending.live, evaluation.equalities, jnp.nan), jnp)
+    return select(
+        run.tally.status != 0, run, loop.absorb(setup, run, pending, evaluation)[0]
+    ), setup.tolerance
 
 
 def _shaped(values: Any, name: str, shape: tuple[int, ...]) -> Any:

@@ -67,6 +67,8 @@ def with_known(setup: Setup, tally: Tally, archive: Archive | None) -> tuple[Tal
     score = Evaluation(
         given.value, inequalities=violation[None] if setup.constrained else None
     ).score(None, every)
+    if not setup.constrained:  # A Python objective has yet to show its own constraints.
+        score = select(violation == 0, score, score.worst())
     winner = score.argbest()
     tally = tally.replace(best_x=take(jnp.asarray(points), winner[None]), best=score.take(winner))
     if archive is not None:

@@ -221,10 +221,10 @@ def _job_in(dtype: np.dtype, fun: Any, bounds: Any, options: Options) -> Job:
         options.refuse_python()
     job = Job(options, setup, rows, functions, arguments, objective, traced)
     if objective is not None and not is_traced((setup.box, setup.chart, objective, arguments.rows)):
-        limits = rows._replace(x0=rows.x0 if setup.is_open else None, valid=None)
+        boxes = rows._replace(x0=rows.x0 if setup.is_open else None, valid=None)
 
         def points_of(row: int) -> np.ndarray:
-            own = setup.of_row(jax.tree.map(lambda leaf: leaf[row], limits))
+            own = setup.of_row(jax.tree.map(lambda leaf: leaf[row], boxes))
             return np.asarray(own.spread_points(crosscheck.POINTS))
 
         with jax.core.eval_context():

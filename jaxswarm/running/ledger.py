@@ -19,8 +19,8 @@ from jaxswarm.problem.layout import is_traced
 from jaxswarm.running import loop
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.records import IMPROVISED, TOLD
-from jaxswarm.running.state import Batch, Ledger, Run, Setup, State, stored
-from jaxswarm.running.steppers import regrown
+from jaxswarm.running.state import Batch, Ledger, Run, Setup, State
+from jaxswarm.running.steppers import proposed, regrown, snapped
 
 _BUSY_SEEN = 64  # The latest points under way, which an improvised one keeps away from.
 _SAME_POINT = 1e-6  # As a share of its size or its box, since a file may have rounded it.
@@ -43,7 +43,7 @@ def with_setup(state: State, setup: Setup, keeps_step: bool = True) -> State:
         setup.box.dtype, precision.host_device(), before=False, after=False
     ):
         run = regrown(setup, state.run)
-    pending, ledger = on_host(_proposed, setup, run), state.ledger
+    pending, ledger = on_host(proposed, setup, run), state.ledger
     if keeps_step:
         pending = pending.replace(points=state.pending.points, live=state.pending.live)
     if ledger is not None:
@@ -145,10 +145,7 @@ def _ledger(state: State) -> Ledger:
 
 
 def _pending_points(state: State) -> np.ndarray:
-    points, box = np.asarray(state.pending.points), jax.device_get(state.setup.box)
-    if box.integral is None:
-        return points.T
-    return np.where(box.integral, points.round().clip(box.least, box.most), points).T
+    return snapped(state.setup.box, state.pending.points).T
 
 
 def _waiting(state: State) -> np.ndarray:
@@ -166,16 +163,16 @@ def _closed_if_stuck(state: State) -> State:
     """Under noise, a step that other points have left no room for gives way to the last ones."""
     if state.done or _room(state) > 0 or len(_ledger(state).points) or state.pending.confirms:
         return state
-    return _reopened(state, state.run, on_host(_proposed, state.setup, state.run))
+    return _reopened(state, state.run)
 
 
 def _closed(state: State) -> State:
     held = _ledger(state).held
-    return _reopened(state, *on_host(_informed, state.setup, state.run, state.pending, held))
+    return _reopened(state, on_host(_informed, state.setup, state.run, state.pending, held))
 
 
-def _reopened(state: State, run: Run, pending: Batch) -> State:
-    ledger = _ledger(state)
+def _reopened(state: State, run: Run) -> State:
+    ledger, pending = _ledger(state), on_host(proposed, state.setup, run)
     return state.replace(
         run=run, pending=pending, ledger=ledger.replace(told=ledger.told & False, held=None)
     )
@@ -187,10 +184,6 @@ def _place_of(point: np.ndarray, out: np.ndarray, setup: Setup) -> int | None:
         size = np.maximum(abs(point), np.where(width < np.inf, width, 0))
         gaps = np.nan_to_num(abs(out - point) / size).max(1, initial=0)
     return int(gaps.argmin()) if gaps.size and gaps.min() <= _SAME_POINT else None
-
-
-def _proposed(setup: Setup, run: Run) -> Batch:
-    return stored(loop.propose(setup, run))
 
 
 def _heard(
@@ -211,7 +204,6 @@ def _heard(
     )
 
 
-def _informed(setup: Setup, run: Run, pending: Batch, held: Evaluation) -> tuple[Run, Batch]:
+def _informed(setup: Setup, run: Run, pending: Batch, held: Evaluation) -> Run:
     score = held.score(setup.tolerance, pending.live, run.tally.scales)
-    run, _ = loop.inform(setup, run, pending, held, score)
-    return run, _proposed(setup, run)
+    return loop.inform(setup, run, pending, held, score)[0]

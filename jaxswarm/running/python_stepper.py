@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxswarm.core.evaluation import Evaluation
-from jaxswarm.problem.python import Journal, PythonObjective
+from jaxswarm.problem.python import Journal, PythonObjective, failures
 from jaxswarm.running import loop
 from jaxswarm.running.conclusion import conclude
 from jaxswarm.running.identity import Witness
@@ -21,28 +21,37 @@ from jaxswarm.running.programs import program_for, run_compiled
 from jaxswarm.running.records import REPEAT, Notes
 from jaxswarm.running.result import Result
 from jaxswarm.running.state import Batch, Run, Setup, stored
-from jaxswarm.running.steppers import regrown, scatter
-
-
-def _hand_over(setup: Setup, run: Run, batch: Batch) -> tuple[Blocks, Array]:
-    """The packed search, and a row for each point with its live flag as a last column."""
-    request = jnp.concatenate([setup.box.snap(batch.points), batch.live[None]]).T
-    search = run, stored(batch)
-    return Packing.of(search).pack(search), request
-
-
-def _open(setup: Setup, run: Run, points: Array | None) -> tuple[Any, ...]:
-    run = loop.reopen(setup, run)
-    batch = loop.propose(setup, run)
-    if points is not None:  # Another program proposed these, and may have rounded them otherwise.
-        batch = batch.replace(points=points)
-    return batch, Packing.of(setup).pack(setup), *_hand_over(setup, run, batch)
+from jaxswarm.running.steppers import proposed, regrown, scatter, snapped
 
 
 def _tell_and_ask(fixed: Blocks, packed: Blocks, evaluation: Evaluation, *, packings: Any) -> Any:
-    setup, (run, batch) = packings[0].unpack(fixed), packings[1].unpack(packed)
-    run, _ = loop.absorb(setup, run, batch, evaluation)
-    return _hand_over(setup, run, loop.propose(setup, run))
+    """The packed search, and a row for each next point with its live flag as a last column.
+
+    With `tells` off it only asks, which spares compiling that a second time.
+    """
+    (setup, tells), (run, batch) = packings[0].unpack(fixed), packings[1].unpack(packed)
+    run = lax.cond(
+        tells,
+        lambda: loop.absorb(setup, run, batch, evaluation)[0],
+        lambda: loop.reopen(setup, run),
+    )
+    batch = stored(loop.propose(setup, run))
+    return packings[1].pack((run, batch)), jnp.concatenate(
+        [setup.box.snap(batch.points), batch.live[None]]
+    ).T
+
+
+def _opening(setup: Setup, run: Run) -> Batch:
+    """The first points, from the policy's first stage, which is quick to compile."""
+    stage = loop.staging(setup, run, split=True).stages[0]
+    batch = loop.propose(setup, loop.reopen(setup, run), stage)
+    return Batch(batch.points, batch.live, False)
+
+
+def _request(setup: Setup, batch: Batch) -> np.ndarray:
+    return np.column_stack([snapped(setup.box, batch.points).T, batch.live]).astype(
+        batch.points.dtype
+    )
 
 
 class CallingStepper:
@@ -104,17 +113,17 @@ class CallingStepper:
 class _Moment(NamedTuple):
     """Replaced whole, so that Ctrl-C cannot land between two halves of a step."""
 
-    packed: Blocks
+    packed: Any  # Blocks; or the run and its first batch, until a call has shown all the sizes.
     points: np.ndarray
     live: np.ndarray
     nfev: int
     journal: Journal
 
     @classmethod
-    def of(cls, packed: Blocks, request: Array, nfev: int) -> _Moment:
+    def of(cls, packed: Any, request: Any, nfev: int, journal: Journal) -> _Moment:
         rows = np.asarray(request)
         live = rows[:, -1] > 0
-        return cls(packed, rows[live, :-1], live, nfev, {})
+        return cls(packed, rows[live, :-1], live, nfev, journal)
 
 
 class PythonStepper(CallingStepper):
@@ -133,28 +142,64 @@ class PythonStepper(CallingStepper):
         under_way: Any = None,
     ) -> None:
         super().__init__(objective, args, run, notebook)
-        self._open(setup, run, under_way)
+        self.setup, (points, journal) = setup, under_way or (None, {})
+        if run.tally.steps or run.tally.nfev:
+            self._open(setup, run, (points, journal))
+            return
+        batch = jax.device_get(run_compiled(_opening, setup, run))
+        batch = batch if points is None else batch.replace(points=points)
+        self.now = _Moment.of((jax.device_get(run), batch), _request(setup, batch), 0, journal)
 
     def _open(self, setup: Setup, run: Run, under_way: Any = None) -> None:
-        points, journal = under_way or (None, {})
-        batch, fixed, packed, request = run_compiled(_open, setup, run, points)
-        now = _Moment.of(packed, request, int(run.tally.nfev))
-        now.journal.update(journal)
-        self.program: Any = None
-        packings = Packing.of(setup), Packing.of((run, batch))
-        self.setup, self.fixed, self.packings, self.now = setup, fixed, packings, now
+        (points, journal), run = under_way or (None, {}), jax.device_get(run)
+        shapes = program_for(proposed, setup, run).eval_shape(setup, run)
+        search = run, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+        packings = Packing.of((setup, np.True_)), Packing.of(search)
+        asks, tells = (
+            jax.device_put(packings[0].pack((setup, flag), np)) for flag in (np.False_, np.True_)
+        )
+        live = np.ones(shapes.live.shape, bool)
+        nothing = failures(len(live), setup.sizes, self.objective.functions).replace(free=live)
+        inputs = (
+            asks,
+            jax.device_put(packings[1].pack(search, np)),
+            scatter(nothing, live, setup.box.dtype),
+        )
+        program = program_for(_tell_and_ask, *inputs, packings=packings, alone=True)
+        packed, request = program(*inputs)
+        if (
+            points is not None
+        ):  # Another program proposed these, and may have rounded them otherwise.
+            run, batch = packings[1].unpack(jax.device_get(packed))
+            batch = batch.replace(points=points)
+            packed, request = (
+                jax.device_put(packings[1].pack((run, batch), np)),
+                _request(setup, batch),
+            )
+        now = _Moment.of(packed, request, int(run.tally.nfev), journal)
+        self.setup, self.program, self.fixed, self.packing, self.now = (
+            setup,
+            program,
+            tells,
+            packings[1],
+            now,
+        )
 
     def limit(self, setup: Setup) -> None:
         self._open(setup, self.run)
 
     @property
-    def run(self) -> Run:  # type: ignore[override]
-        return self.packings[1].unpack(jax.device_get(self.now.packed))[0]
+    def _search(self) -> tuple[Run, Batch]:
+        packed = self.now.packed
+        return packed if isinstance(packed, tuple) else self.packing.unpack(jax.device_get(packed))
 
     @property
-    def under_way(self) -> tuple[np.ndarray, Journal]:
-        now = self.now
-        return self.packings[1].unpack(jax.device_get(now.packed))[1].points, now.journal
+    def run(self) -> Run:  # type: ignore[override]
+        return self._search[0]
+
+    @property
+    def under_way(self) -> tuple[Array, Journal]:
+        return self._search[1].points, self.now.journal
 
     @property
     def witness(self) -> Witness:
@@ -180,10 +225,8 @@ class PythonStepper(CallingStepper):
         evaluation = self._evaluated(self.objective, self.now.journal)
         now = self.now
         inputs = self.fixed, now.packed, scatter(evaluation, now.live, now.points.dtype)
-        if self.program is None:
-            self.program = program_for(_tell_and_ask, *inputs, packings=self.packings, alone=True)
         packed, request = self.program(*inputs)
-        self.now = _Moment.of(packed, request, now.nfev + int((evaluation.free == 0).sum()))
+        self.now = _Moment.of(packed, request, now.nfev + int((evaluation.free == 0).sum()), {})
         self.notebook.enter(now.points, evaluation, now.journal)
         if self.notebook.extras:
             self.notebook.keep_extras_of(self.run.tally.best_x[:, 0], now.points[0])
@@ -212,6 +255,8 @@ class PythonStepper(CallingStepper):
         )
         if setup := self._resized(evaluation):
             self._open(setup, regrown(setup, self.run), self.under_way)
+        elif isinstance(self.now.packed, tuple):
+            self._open(self.setup, self.run, self.under_way)
         return evaluation
 
     def _overheard(self, points: np.ndarray, evaluation: Evaluation, move: Any) -> Run:

@@ -15,11 +15,11 @@ from jaxswarm.problem import precision
 from jaxswarm.problem.bounds import read_bounds
 from jaxswarm.problem.layout import Layout
 from jaxswarm.problem.variables import Codec
-from jaxswarm.running import loop
 from jaxswarm.running.asktell import first_state
 from jaxswarm.running.checkpoints import is_all_ours
 from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.state import Known, Ledger, Setup, State, read_sizes, saved_sizes
+from jaxswarm.running.steppers import proposed
 
 _KIND = "ask/tell state"
 _ARRAYS = ("seed", "x0", "max_evals", "target", "patience", "valid", "history_stride", "tolerance",
@@ -73,7 +73,7 @@ def load_state(path: PathLike, bounds: Any = None) -> State:
     if known := saved.get("known"):
         setup = setup.replace(known=Known(known[0], Score(*known[1:])))
     with precision.computing_in(box.dtype, precision.host_device(), before=False, after=False):
-        new = run_compiled(first_state, setup, None)
+        new = first_state(setup)
         run, pending, asked = restore_leaves(
             (new.run, new.pending, new.asked),
             saved["search"],
@@ -81,7 +81,7 @@ def load_state(path: PathLike, bounds: Any = None) -> State:
             fills=is_all_ours(setup.policy),
         )
         if not any(name.startswith("1/tags") for name in saved["search"]):  # Format 1 had none.
-            tags = run_compiled(loop.propose, setup, run).tags
+            tags = run_compiled(proposed, setup, run).tags
             pending = pending.replace(tags=precision.to_numpy(tags))
     narrow_box = Box(**saved["narrow_box"]) if saved["narrow_box"] else None
     if ledger := saved.get("ledger"):

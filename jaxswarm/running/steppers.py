@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import time
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from jaxswarm.core.box import Box
 from jaxswarm.core.evaluation import Evaluation
 from jaxswarm.files.leaves import named_leaves, restore_leaves
 from jaxswarm.problem.jaxprs import uses
@@ -17,7 +19,7 @@ from jaxswarm.running import loop
 from jaxswarm.running.conclusion import conclude
 from jaxswarm.running.programs import program_for, run_compiled
 from jaxswarm.running.result import Result
-from jaxswarm.running.state import Run, Setup, Tally
+from jaxswarm.running.state import Batch, Run, Setup, Tally, stored
 
 # Compiled code cannot be interrupted, so it returns to Python about this often.
 _SECONDS_PER_CALL = 0.1
@@ -84,6 +86,20 @@ class CompiledStepper:
 
     def result(self) -> Result:
         return self.latest or run_compiled(conclude, self.setup, self.run)
+
+
+def proposed(setup: Setup, run: Run) -> Batch:
+    return stored(loop.propose(setup, run))
+
+
+def snapped(box: Box, points: Any) -> np.ndarray:
+    """`box.snap`, in NumPy."""
+    box, points = jax.device_get((box, points))
+    return (
+        points
+        if box.integral is None
+        else np.where(box.integral, points.round().clip(box.least, box.most), points)
+    )
 
 
 def scatter(evaluation: Evaluation, live: np.ndarray, dtype: np.dtype) -> Evaluation:

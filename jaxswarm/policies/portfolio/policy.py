@@ -114,7 +114,7 @@ class Portfolio(Controller):
         """A stage for each mode of each kin of moves, and then one for decisions."""
         if (type(self).ask, type(self).tell) != (Portfolio.ask, Portfolio.tell):
             return super().staging(search, split)
-        roster = self._roster(search)
+        roster = self._roster(search, opens=split)
         if not split:
             return Staging((self._stage(roster, lambda *state: self._settle(*state)[0]),))
         stages, firsts = [self._stage(roster.kins[0], None)], []
