@@ -11,7 +11,7 @@ import argparse
 from pathlib import Path
 
 import ioh
-from peers import PEERS
+from peers import FOR_SMALL_BUDGETS, PEERS
 
 import jaxswarm
 from jaxswarm.experiments.text import as_markdown
@@ -88,7 +88,9 @@ def main():
         default=["portfolio"],
         help="names or files; 'schedule' and 'random' are the portfolio under those controllers",
     )
-    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
+    parser.add_argument(
+        "--peers", nargs="*", default=list(PEERS), choices=[*PEERS, *FOR_SMALL_BUDGETS]
+    )
     parser.add_argument("--dimensions", nargs="+", type=int, default=[2, 5, 10, 20, 40])
     parser.add_argument("--budgets", nargs="+", type=int, default=[1000, 100], help="per dimension")
     parser.add_argument("--instances", type=int, help="default: 15 up to 10-D, and 3 above")
@@ -96,7 +98,7 @@ def main():
     args = parser.parse_args()
 
     optimizers = {name: policy(name) for name in args.policies}
-    optimizers |= {name: PEERS[name] for name in args.peers}
+    optimizers |= {name: (PEERS | FOR_SMALL_BUDGETS)[name] for name in args.peers}
     for budget in args.budgets:
         problems = [
             problem(function, dimension, instance + 1)

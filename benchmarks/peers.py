@@ -78,6 +78,61 @@ def pyswarms(fun, problem, max_evals, seed):
         swarm.optimize(lambda points: np.array([fun(p) for p in points]), max_evals, verbose=False)
 
 
+def cobyqa(fun, problem, max_evals, seed):
+    """SciPy's, from the centre and then from random points, with a tenth of the box as radius."""
+    rng, start = np.random.default_rng(seed), problem.bounds.mean(1)
+    options = {"scale": True, "initial_tr_radius": 0.2, "final_tr_radius": 1e-8}
+    while True:
+        scipy.optimize.minimize(fun, start, method="COBYQA", bounds=problem.bounds, options=options)
+        start = rng.uniform(*problem.bounds.T)
+
+
+def lq_cma(fun, problem, max_evals, seed):
+    """pycma with its linear-quadratic surrogate (Hansen, 2019), from the centre."""
+    import cma
+
+    lower, upper = problem.bounds.T
+    options = {"bounds": [lower, upper], "seed": seed % 2**31 + 1, "verbose": -9}
+    while True:
+        cma.fmin_lq_surr2(
+            fun, (lower + upper) / 2, 0.2 * (upper - lower).mean(), options, restarts=9
+        )
+
+
+def optuna(fun, problem, max_evals, seed):
+    """Its default sampler, TPE."""
+    import optuna as library
+
+    library.logging.set_verbosity(library.logging.ERROR)
+    study = library.create_study(sampler=library.samplers.TPESampler(seed=seed % 2**31))
+    while True:
+        trial = study.ask()
+        point = [trial.suggest_float(f"x{i}", *pair) for i, pair in enumerate(problem.bounds)]
+        study.tell(trial, fun(np.array(point)))
+
+
+def bads(fun, problem, max_evals, seed):
+    """PyBADS (Acerbi and Ma, 2017), from the centre and then from random points."""
+    import pybads
+
+    rng, start, (lower, upper) = (
+        np.random.default_rng(seed),
+        problem.bounds.mean(1),
+        problem.bounds.T,
+    )
+    margin = (upper - lower) / 10
+    while True:
+        options = {
+            "display": "off",
+            "uncertainty_handling": False,
+            "random_seed": int(rng.integers(2**31)),
+        }
+        pybads.BADS(
+            fun, start, lower, upper, lower + margin, upper - margin, options=options
+        ).optimize()
+        start = rng.uniform(lower + margin, upper - margin)
+
+
 @contextlib.contextmanager
 def quiet_pyswarms():
     """The pyswarms module, kept from taking over the root logger and writing report.log."""
@@ -91,3 +146,4 @@ PEERS = {
     peer.__name__: peer
     for peer in (pycma, lshade, differential_evolution, dual_annealing, pyswarms)
 }
+FOR_SMALL_BUDGETS = {peer.__name__: peer for peer in (cobyqa, lq_cma, optuna, bads)}

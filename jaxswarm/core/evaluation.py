@@ -47,7 +47,9 @@ class Evaluation(struct.PyTreeNode):
     @property
     def sizes(self) -> Sizes:
         parts = self.residuals, self.inequalities, self.equalities
-        return Sizes(*(0 if part is None else part.shape[0] for part in parts), self.outline)
+        return Sizes._make(
+            [*(0 if part is None else part.shape[0] for part in parts), self.outline]
+        )
 
     @property
     def signed(self) -> Any:

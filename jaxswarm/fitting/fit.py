@@ -55,7 +55,7 @@ class Fit(Result):
         return frame
 
     def _variables(self) -> dict[str, Any]:
-        errors, columns = self.entries(self.stderr), {}
+        errors, columns = self.entries(self.stderr), dict[str, Any]()
         for name, value in self.entries(self.x).items():
             columns |= {name: value, f"{name}_stderr": errors[name]}
         marks = {f"{name}_on_limit": mark for name, mark in self.entries(self.on_limit).items()}

@@ -121,6 +121,7 @@ def _modelled(search: Search) -> tuple[int, int]:
 
 
 def _movable(search: Search) -> Array:
+    assert search.box.integral is not None
     return search.box.integral & (search.box.least < search.box.most)
 
 

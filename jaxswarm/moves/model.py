@@ -24,7 +24,7 @@ _BESIDE = (0.5, 2.5)  # The radius of a further point, over the region's.
 
 
 class Habits(NamedTuple):
-    """Tuned by `benchmarks/tune_model.py`. Radii are in widths, over the root of the dimension."""
+    """`benchmarks/tune_model.py` scores these. Radii are in widths, over the root of the dimension."""
 
     first_radius: Any = 0.15
     grow: Any = 1.8  # Of the radius over the step, after a step that went as predicted,

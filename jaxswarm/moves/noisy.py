@@ -16,7 +16,7 @@ from jaxswarm.moves.cloud import CloudMove, Clouds, most_swarms
 from jaxswarm.moves.move import Move, Report
 
 _STEPS_BETWEEN_MEASURES, _MEMORY = 5, 0.75
-_FIRST_SWARMS = 2
+_FIRST_SWARMS, _MOST_SWARMS = 2, 4  # To a generation.
 # As variances of a swarm's values over that of the noise: below the first, generations grow and
 # their means are averaged; below the second, the cloud may not shrink.
 _MATTERS_BELOW, _LEAST_SIGNAL = 12.0, 3.0
@@ -149,7 +149,7 @@ def _sampled(state: Steadied, feedback: Feedback, search: Search) -> Steadied:
         ),
         swarms=jnp.where(
             ended & matters,
-            jnp.minimum(cloud.swarms + 1, min(MOST, most_swarms(search))),
+            jnp.minimum(cloud.swarms + 1, min(_MOST_SWARMS, most_swarms(search))),
             cloud.swarms,
         ),
         finished=cloud.finished & ~matters & (cloud.sigma < 1e-6),
@@ -161,6 +161,3 @@ def _sampled(state: Steadied, feedback: Feedback, search: Search) -> Steadied:
         centre=state.centre + share * (cloud.mean - state.centre),
         averaged=averaged,
     )
-
-
-MOST = 4

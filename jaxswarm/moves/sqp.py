@@ -121,7 +121,7 @@ class SQPMove(WalkMove):
             penalties=each,
             margins=each,
             radius=nought + jnp.where(dives, 1, _FIRST_RADIUS),
-            first_step=jnp.where(dives, *firsts),
+            first_step=jnp.where(dives, firsts[0], firsts[1]),
             first_value=nought,
             dives=jnp.bool_(dives),
             idle=zero,

@@ -56,8 +56,8 @@ class Walk(struct.PyTreeNode):
     count: Array  # Swarms left to scout, or differences taken.
     trial: Array
     trial_score: Score
-    outputs: Array | None  # At the trial. These two are kept only for differences.
-    jacobian: Array | None
+    outputs: Any  # At the trial. These two are kept only for differences.
+    jacobian: Any
     x: Array  # Where it stands, as a point of the search.
     score: Score
     first_value: Array
@@ -261,7 +261,7 @@ class WalkMove(Move):
         box, feedback = search.box, walk.stretch.heard(search.box, feedback)
         evaluation: Any = feedback.evaluation
         outputs = self.outputs(evaluation)
-        point = Point(feedback.points[:, :1], feedback.score[0], outputs[:, 0], walk.jacobian)  # type: ignore[arg-type]
+        point = Point(feedback.points[:, :1], feedback.score[0], outputs[:, 0], walk.jacobian)
         sloped: Any = False
         if self._has_slopes(search) and self.exact is not False:
             jacobian = self.outputs(evaluation.slopes) * box.width
@@ -285,13 +285,13 @@ class WalkMove(Move):
             count, index = feedback.live.size, common.columns(box.dimension) - walk.count
             rises = take(outputs, index.clip(0, count - 1)).T - walk.outputs
             slopes = _finite(rises / box.relative(differences.offsets(box, walk.trial))[:, :1])
-            jacobian = jnp.where(((index >= 0) & (index < count))[:, None], slopes, walk.jacobian)  # type: ignore[arg-type]
+            jacobian = jnp.where(((index >= 0) & (index < count))[:, None], slopes, walk.jacobian)
             ready = walk.count + count >= box.dimension
             phase = jnp.where(ready, _TRYING, walk.phase)
             return walk.replace(jacobian=jacobian, count=walk.count + count, phase=phase), ready
 
         def step(walk: Walk) -> Walk:
-            point = Point(walk.trial, walk.trial_score, walk.outputs, walk.jacobian)  # type: ignore[arg-type]
+            point = Point(walk.trial, walk.trial_score, walk.outputs, walk.jacobian)
             return self._stepped(walk, point, search)
 
         walk, ready = (

@@ -40,7 +40,7 @@ class Limits(NamedTuple):
     layout: Layout
     lower: Any
     upper: Any
-    logarithmic: np.ndarray | None = None
+    logarithmic: Any = None  # A mask, or None.
     is_open: bool = False  # Whether a limit that is not traced is infinite.
     codec: Codec | None = None  # If there is an `Int` or a `Choice`.
 
@@ -83,11 +83,8 @@ def read_bounds(bounds: Any, axes: Any = None) -> Limits:
 
 def _with_lows(bounds: Any, lows: list[Any]) -> Any:
     """The bounds with a pair in place of each variable."""
-    leaves, structure = jax.tree.flatten(bounds)
     each = iter(lows)
-    return structure.unflatten(
-        (next(each), a.high) if isinstance(a, Variable) else a for a in leaves
-    )
+    return jax.tree.map(lambda a: (next(each), a.high) if isinstance(a, Variable) else a, bounds)
 
 
 def _untraced(bounds: Any, filler: float) -> Any:
@@ -106,7 +103,9 @@ def _flat_limits(bounds: Any, axes: Any) -> tuple[Layout, Any, Any]:
     xp = jnp if is_traced((lower, upper)) else np
     try:
         leaves = zip(jax.tree.leaves(lower), jax.tree.leaves(upper), strict=True)
-        sides = list(zip(*(xp.broadcast_arrays(low, high) for low, high in leaves), strict=True))
+        sides: Any = list(
+            zip(*(xp.broadcast_arrays(low, high) for low, high in leaves), strict=True)
+        )
     except ValueError as error:
         raise ValueError(f"bounds: lower and upper must have the same shapes: {error}") from None
     sides, rank = sides or [(), ()], int(axes is not None)
@@ -135,7 +134,7 @@ def _sides(bounds: Any, by_row: bool = False) -> tuple[Any, Any]:
         return {k: v[0] for k, v in named.items()}, {k: v[1] for k, v in named.items()}
     if by_row and _has_columns(bounds):
         limits = [as_numbers(limit, "bounds") for pair in bounds for limit in _opened(*pair)]
-        table = jnp.stack if is_traced(limits) else np.stack
+        table: Any = jnp.stack if is_traced(limits) else np.stack
         limits = table(rows_first(limits, 0, "bounds"), -1)
         return limits[:, ::2], limits[:, 1::2]
     if (

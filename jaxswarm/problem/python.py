@@ -208,12 +208,8 @@ class PythonObjective:
         keys: Any = None,
     ) -> None:
         """`read` copies an output, since a simulator may hand back the same buffer every time."""
-        point, done, copies, futures = (
-            self.functions.point,
-            journal.setdefault(name, {}),
-            points.copy(),
-            {},
-        )
+        point, done, copies = self.functions.point, journal.setdefault(name, {}), points.copy()
+        futures: dict[int, Any] = {}
         calls = {
             i: (point(copies[i]), *([] if keys is None else [keys[i]]), *args)
             for i in places

@@ -16,6 +16,7 @@ from jaxswarm.running.notebook import Notebook
 from jaxswarm.running.python_stepper import CallingStepper
 from jaxswarm.running.records import REPEAT
 from jaxswarm.running.state import Run, Setup, State
+from jaxswarm.running.steppers import proposed
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 
@@ -42,9 +43,7 @@ class AsynchronousStepper(CallingStepper):
         self.twins: list[np.ndarray] = []  # Points that wait for the same one's call.
         self.witness = Witness(None, np.nan)
         run = ledger.on_host(loop.reopen, setup, run)
-        self.state = ledger.opened(
-            ledger.with_setup(State(setup, run, None, np.False_), setup, keeps_step=False)
-        )  # type: ignore[arg-type]
+        self.state = ledger.opened(State(setup, run, ledger.on_host(proposed, setup, run), False))
 
     setup = property(lambda self: self.state.setup)  # type: ignore[assignment]
     run = property(lambda self: self.state.run)

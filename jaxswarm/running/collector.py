@@ -178,7 +178,9 @@ class Collector:
                 step = (
                     self.saved_step[1] if self.saved_step and self.saved_step[0] == place else None
                 )
-                notebook = resumed and Notebook.read(self.opened.file.saved.get("notebook"))
+                notebook = (
+                    Notebook.read(self.opened.file.saved.get("notebook")) if resumed else None
+                )
                 if not resumed and place in self.notes:  # It goes on from a smaller budget.
                     notebook = Notebook.new(setup, self.job.options.noisy).following(
                         self.notes[place], run

@@ -16,7 +16,7 @@ from jaxswarm.core.score import select, take
 from jaxswarm.problem.layout import is_traced
 from jaxswarm.problem.variables import Codec
 from jaxswarm.running.loop import view
-from jaxswarm.running.records import OTHER_MOVES, Evaluations, Notes, Record, stacked
+from jaxswarm.running.records import Evaluations, Notes, Record, in_words, stacked
 from jaxswarm.running.result import LocalMinima, Result, Status, Timeline
 from jaxswarm.running.state import Run, Setup, Tally
 
@@ -85,7 +85,7 @@ def conclude(setup: Setup, run: Run) -> Result:
         worst_constraint=worst,
         fun_stderr=fun_stderr,
         extra=tally.extra,
-        evaluations=tally.record and _evaluations(setup, tally.record, tally.nfev),
+        evaluations=None if tally.record is None else _evaluations(setup, tally.record, tally.nfev),
     )
 
 
@@ -143,37 +143,19 @@ def presented(
     result: Result, policy: Policy, codec: Codec | None, notes: Sequence[Notes] = ()
 ) -> Result:
     """The result as the user gets it: with labels, names and Python's extras, and no padding."""
-    shape, minima, evaluations = np.shape(result.fun), result.minima, result.evaluations
-    if not shape and not is_traced(result):
-        minima = minima and jax.tree.map(
-            lambda leaf: leaf[: int(np.isfinite(minima.fun).sum())], minima
-        )
-        if evaluations is not None:
-            evaluations = jax.tree.map(
-                lambda leaf: leaf[: int(evaluations.used.sum())], evaluations
-            )
-    if evaluations is not None and not is_traced(result):
-        places = np.shape(evaluations.fun)
-        names = np.array(
-            [*policy.choices, *OTHER_MOVES[:0:-1], "opening" * bool(policy.choices)], object
-        )
-        evaluations = evaluations.replace(
-            move=names[np.asarray(evaluations.move)], error=np.full(places, "", object)
-        )
-        if notes:
-            padded = [
-                n for own in notes for n in [*own.each, *[("", None)] * places[-1]][: places[-1]]
-            ]
-            errors, extras = zip(*padded, strict=True) if padded else ((), ())
-            evaluations = evaluations.replace(
-                error=np.array(errors, object).reshape(places), extra=stacked(list(extras), places)
-            )
+    shape, concrete = np.shape(result.fun), not is_traced(result)
+    parts: dict[str, Any] = {"minima": result.minima, "evaluations": result.evaluations}
+    for name, part in parts.items():
+        if part is None:
+            continue
+        if concrete and not shape:
+            used = part.used if isinstance(part, Evaluations) else np.isfinite(part.fun)
+            part = jax.tree.map(lambda leaf, used=used: leaf[: int(used.sum())], part)
+        if concrete and isinstance(part, Evaluations):
+            part = in_words(part, policy.choices, notes)
+        parts[name] = part if codec is None else part.replace(x=codec.decoded(part.x))
     if notes:
         result = result.replace(
             extra=stacked([own.extra for own in notes], shape) if shape else notes[0].extra
         )
-    parts = result, minima, evaluations
-    result, minima, evaluations = (
-        p if p is None or codec is None else p.replace(x=codec.decoded(p.x)) for p in parts
-    )
-    return result.replace(minima=minima, evaluations=evaluations)  # type: ignore[union-attr]
+    return result.replace(x=result.x if codec is None else codec.decoded(result.x), **parts)

@@ -72,7 +72,7 @@ def opened(state: State) -> State:
 
 def hand_out(state: State, count: int | None) -> tuple[np.ndarray, State]:
     """New points: this many if the budget has room, or by default the rest of the step."""
-    handed = []
+    handed: list[np.ndarray] = []
     while count is None or len(handed) < count:
         state = _closed_if_stuck(state)
         ledger, waiting = _ledger(state), _waiting(state)

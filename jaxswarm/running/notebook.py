@@ -43,7 +43,7 @@ class Notebook:
     span: float = 0.0
     forms: Journal = dataclasses.field(default_factory=dict)
     extras: dict[bytes, Any] = dataclasses.field(default_factory=dict)
-    notes: list[tuple[str, Any]] | None = None
+    notes: list[tuple[Any, ...]] | None = None
 
     @classmethod
     def new(cls, setup: Setup, noisy: Any) -> Notebook:
@@ -135,11 +135,8 @@ class Notebook:
         self.extras = {key: self.extras[key] for key in map(key_of, points) if key in self.extras}
 
     def is_check_due(self, setup: Setup, nfev: int) -> bool:
-        starts = 0 if setup.x0 is None else setup.x0.shape[1]
-        return (
-            bool(self.checks)
-            and max(self.checks[0] * setup.max_evals, starts, 1) <= nfev < setup.max_evals - 1
-        )
+        starts, budget = 0 if setup.x0 is None else setup.x0.shape[1], int(setup.max_evals)
+        return bool(self.checks) and max(self.checks[0] * budget, starts, 1) <= nfev < budget - 1
 
     def checked(self, value: float, evaluation: Evaluation, journal: Journal) -> bool:
         """Whether a repeat of a point shows noise. From then on no output is reused."""
@@ -183,7 +180,8 @@ class Notebook:
         if saved is None:
             return cls()
         extras = {bytes.fromhex(key): extra for key, extra in saved["extras"].items()}
-        notebook = cls(**saved | {"extras": extras, "outputs": None})
+        fields: dict[str, Any] = saved | {"extras": extras, "outputs": None}
+        notebook = cls(**fields)
         if "outputs" in saved:
             keys, packed = saved["outputs"]
             notebook.outputs = {key.tobytes(): {} for key in keys.reshape(-1, _KEY_BYTES)}

@@ -62,7 +62,7 @@ class CallingStepper:
 
     def __init__(self, objective: PythonObjective, args: Any, run: Run, notebook: Notebook) -> None:
         self.objective, self.args, self.notebook = objective, args, notebook
-        self.word = np.uint32(run.stream.high) ^ np.uint32(run.stream.low)
+        self.word = int(run.stream.high) ^ int(run.stream.low)
 
     def result(self) -> Result:
         return run_compiled(conclude, self.setup, self.run)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +13,8 @@ from jax import Array
 
 from jaxswarm.problem.layout import named_entries
 
-# What `Evaluations.move` calls the points that no move of the policy's proposed, from -1 down.
-OTHER_MOVES = ("", "known", "confirmation", "repeat", "improvised", "told")
+# What `Evaluations.move` calls the points that no move of the policy's proposed, from -2 down.
+_OTHER_MOVES = ("known", "confirmation", "repeat", "improvised", "told")
 KNOWN, CONFIRMATION, REPEAT, IMPROVISED, TOLD = range(-2, -7, -1)
 
 
@@ -86,6 +87,22 @@ class Evaluations(struct.PyTreeNode):
         return pandas.DataFrame({n: np.ravel(a) for n, a in columns.items()}, index)[
             np.ravel(self.used)
         ]
+
+
+def in_words(evaluations: Evaluations, moves: Sequence[str], notes: Sequence[Notes]) -> Evaluations:
+    """The evaluations with the names of their moves, and each Python search's errors and extras."""
+    shape = np.shape(evaluations.fun)
+    names = np.array([*moves, *_OTHER_MOVES[::-1], "opening" * bool(moves)], object)
+    evaluations = evaluations.replace(
+        move=names[np.asarray(evaluations.move)], error=np.full(shape, "", object)
+    )
+    each = [note for own in notes for note in [*own.each, *[("", None)] * shape[-1]][: shape[-1]]]
+    if not each:
+        return evaluations
+    errors, extras = zip(*each, strict=True)
+    return evaluations.replace(
+        error=np.array(errors, object).reshape(shape), extra=stacked(list(extras), shape)
+    )
 
 
 def stacked(extras: list[Any], shape: tuple[int, ...]) -> Any:

@@ -57,7 +57,7 @@ def make_setup(limits: Limits, options: Options, dtype: np.dtype) -> tuple[Setup
         array if array is not None and array.ndim == 3 else None
         for array in (box.least, box.most, x0)
     ]
-    rows = Row(*own, None if skipped is None else ~skipped)
+    rows = Row._make([*own, None if skipped is None else ~skipped])
     history_size, stride = _history_grid(options.history, max_evals, policy.n_points)
     seed, valid = read_seed(options.seed)
     agreement, n_minima = _read_basins(options, policy)

@@ -145,7 +145,7 @@ def _drive(
     bar = progress_bar(options.progress, int(job.setup.max_evals), "evals", stepper.nfev)
     with bar, opened.file.saving(contents), contextlib.suppress(TimeUp):
         while not stepper.done and not clock.is_up():
-            before = options.callback and stepper.nfev
+            before = stepper.nfev if options.callback else 0
             stepper.advance(single_step=options.callback is not None)
             opened.note_witness(getattr(stepper, "witness", None) if opened.file.path else None)
             opened.file.save_if_due()

@@ -55,7 +55,7 @@ class Setup(struct.PyTreeNode):
     layout: Layout = struct.field(pytree_node=False)
     history_size: int = static(0)
     shows: frozenset[str] = static(frozenset())  # As in `Search`.
-    tolerance: Array | None = None  # Of each equality, as a column.
+    tolerance: Any = None  # Of each equality, as a column.
     agreement: Array | None = None  # 0 for as many starts as convince a fit.
     n_minima: int = static(0)
     sizes: Sizes = static(Sizes())
@@ -65,7 +65,7 @@ class Setup(struct.PyTreeNode):
     known: Known | None = None
     record_size: int = static(0)
     extra: Any = None  # Zeros like what a compiled `Output` carries.
-    confirming_evals: Array | None = None  # Under noise, those kept back for the final value.
+    confirming_evals: Any = None  # Under noise, those kept back for the final value.
 
     @property
     def search_evals(self) -> Array:
@@ -109,11 +109,11 @@ class Setup(struct.PyTreeNode):
         return self.box.snap(chart.outward(chart.inner.spread_points(count)))
 
     def of_row(self, row: Row) -> Setup:
-        least, most, x0, valid = (
-            shared if own is None else own
-            for own, shared in zip(row, (self.box.least, self.box.most, self.x0, True), strict=True)
+        shared = self.box.least, self.box.most, self.x0
+        least, most, x0 = (
+            one if own is None else own for own, one in zip(row, shared, strict=False)
         )
-        valid = self.valid if valid is True else self.valid & valid
+        valid = self.valid if row.valid is None else self.valid & row.valid
         return self.replace(box=self.box.replace(least=least, most=most), x0=x0, valid=valid)
 
     def sized(self, sizes: Sizes) -> Setup:
@@ -165,7 +165,7 @@ class History(struct.PyTreeNode):
 class Tally(struct.PyTreeNode):
     """What a search has found and spent."""
 
-    best_x: Array
+    best_x: Any
     best: Score
     steps: Array
     nfev: Array
@@ -234,7 +234,7 @@ class Batch(struct.PyTreeNode):
     live: Array
     wants_gradient: Array | bool
     tags: Any = None
-    confirms: Array | None = None  # Under noise, whether it evaluates the best estimate afresh.
+    confirms: Any = None  # Under noise, whether it evaluates the best estimate afresh.
 
 
 class Ledger(struct.PyTreeNode):
@@ -254,7 +254,7 @@ class State(struct.PyTreeNode):
     setup: Setup
     run: Run
     pending: Batch
-    asked: Array
+    asked: Any
     # The box rounded inward to float32, if the state is float64 without JAX's x64 setting.
     narrow_box: Box | None = None
     ledger: Ledger | None = None
