@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from jaxswarm.core.box import Box
 from jaxswarm.core.policy import Search
@@ -17,6 +17,7 @@ _FIRST_INDEPENDENT = 3  # Attempts before any hop, since only these can agree.
 # Independent starts do less in more dimensions. Their share is this over the dimension, in a range.
 _INDEPENDENT, _INDEPENDENT_SHARES = 4, (0.1, 0.5)
 _MOST_REDRAWN, _MOST_SHARE_REDRAWN = 6, 0.6  # Variables that a hop draws anew.
+_NEARNESS = (0.005, 1e4)  # Drawn by decades and held to 1, so that a third of the starts shrink.
 _JITTERS = (0.0003, 0.1)  # How far it moves the others, in widths of the box.
 # Odds that a hop draws a run of neighbouring variables, and that it moves integers by one alone.
 _RUN_ODDS, _NEXT_ODDS = 0.6, 0.7
@@ -32,11 +33,13 @@ class Start(struct.PyTreeNode):
 
     drawn_anew: Array
     jitter: Array
+    nearness: Array
     is_independent: Array
 
     @classmethod
     def blank(cls, box: Box) -> Start:
-        return cls(jnp.zeros(box.least.shape, bool), jnp.zeros((), box.dtype), jnp.bool_(False))
+        nought = jnp.zeros((), box.dtype)
+        return cls(jnp.zeros(box.least.shape, bool), nought, nought, jnp.bool_(False))
 
     @classmethod
     def drawn(cls, search: Search, at_best: Array, restarts: Array) -> Start:
@@ -55,6 +58,7 @@ class Start(struct.PyTreeNode):
         return cls(
             drawn_anew=~at_best & (~hops | chosen),
             jitter=common.log_uniform(search, "jitter", *_JITTERS),
+            nearness=jnp.minimum(common.log_uniform(search, "nearness", *_NEARNESS), 1),
             is_independent=jnp.where(at_best, opens, ~hops),
         )
 
@@ -98,7 +102,10 @@ class Start(struct.PyTreeNode):
             points = jnp.where(box.integral & near, search.best_x, points)
             return jnp.where(changed, search.best_x + jnp.where(rises, 1, -1), points)
 
-        return common.when(~self.is_independent, hops, search.sample("candidates", count))
+        uniform = search.sample("candidates", count)
+        # Limits that straddle 0 are often generous, so some starts keep nearer to it.
+        nearer = jnp.where((box.lower < 0) & (box.upper > 0), self.nearness * uniform, uniform)
+        return lax.cond(self.is_independent, lambda _: nearer, hops, uniform)
 
 
 def known_end(
