@@ -1,4 +1,4 @@
-"""Runs each example of docs/guide.md, and checks what it finds."""
+"""Runs each example of the task pages and of the guide, and checks what it finds."""
 
 import re
 from pathlib import Path
@@ -6,29 +6,45 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxswarm.running import geometry
-
-GUIDE = (Path(__file__).parents[1] / "docs" / "guide.md").read_text()
-IMPORTS, *EXAMPLES = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
+pytestmark = pytest.mark.slow
 
 
-def check_fits(fits, frequencies, **_):
-    assert fits.success.all()
-    assert np.mean(abs(fits.x["frequency"] - frequencies) < 0.05) >= 0.98
+def examples(page):
+    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text()
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
-def check_vessel(vessel, **_):
+IMPORTS, *EXAMPLES = examples("guide")
+
+
+def check_fits(fits, frequencies, rates, **_):
+    assert (abs(fits.x["frequency"] - frequencies[:, 0]) < 5 * fits.stderr["frequency"]).all()
+    assert (abs(rates.x - [0.55, 0.028, 0.024, 0.8]) < 4 * rates.stderr).all()
+    assert Path("fit.png").stat().st_size > 10_000
+
+
+def check_designs(vessel, tubes, **_):
     assert vessel.success
     assert 6059 < vessel.fun < 6059.714 * 1.01
+    assert tubes.success.all()
+    assert (np.diff(tubes.fun) < 0).all()
+    np.testing.assert_allclose(tubes.constraints, 0, atol=1e-6)
 
 
-def check_tuned(tuned, **_):
-    np.testing.assert_allclose(tuned.x, [1, -0.5], atol=0.05)
-    assert Path("tuning.safetensors").is_file()
+def check_simulators(tuned, best, campaign, steady, **_):
+    assert tuned.fun < 0.52
+    np.testing.assert_allclose(best.x, [1, 0], atol=0.01)
+    assert campaign.x == {"hours": 4, "temperature": pytest.approx(65, abs=0.5)}
+    np.testing.assert_allclose(steady.x, 1, atol=0.2)
+    assert min(Path(f"{name}.png").stat().st_size for name in ("trials", "variables")) > 10_000
 
 
-def check_campaign(campaign, **_):
-    assert campaign.x == {"hours": 4, "temperature": pytest.approx(65, abs=2)}
+@pytest.mark.parametrize("check", [check_fits, check_designs, check_simulators])
+def test_page(check, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names, page = {"__name__": "__main__"}, check.__name__.removeprefix("check_")
+    exec(compile("".join(examples(page)), f"{page}.md", "exec"), names)
+    check(**names)
 
 
 def check_compared(compared, **_):
@@ -50,10 +66,6 @@ def check_moved(moved, **_):
 
 
 CHECKS = [
-    check_fits,
-    check_vessel,
-    check_tuned,
-    check_campaign,
     check_compared,
     check_leapt,
     check_found,
@@ -65,8 +77,6 @@ CHECKS = [
     ("example", "check"), list(zip(EXAMPLES, CHECKS, strict=True)), ids=[c.__name__ for c in CHECKS]
 )
 def test_example(example, check, tmp_path, monkeypatch):
-    # Lanes are slow to compile, and the demo's test takes them.
-    monkeypatch.setattr(geometry, "_FEWEST_SEARCHES_FOR_LANES", 1000)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     exec(compile(IMPORTS + example, "guide.md", "exec"), names)
