@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/fertility.py
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m pytest --numprocesses auto --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --dist loadfile -m "not slow" $(ARGS)
+
+# The examples in the docs, and the papers' results at a small size.
+test-slow: $(VENV)/test.installed
+	$(BIN)/python -m pytest --numprocesses auto -m slow $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

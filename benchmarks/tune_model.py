@@ -84,7 +84,7 @@ def scorer(fun, draw, dimension):
 
         habits, kernel, opening = np.split(constants, [len(model.HABITS), -1])
         with (
-            mock.patch.object(model, "HABITS", model.Habits(*habits)),
+            mock.patch.object(model, "_habits", return_value=model.Habits(*habits)),
             mock.patch.object(surrogate, "KERNEL", surrogate.Kernel(*kernel)),
             mock.patch.object(flock, "DEAR_OPENING", opening[0]),
         ):

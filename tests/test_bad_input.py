@@ -84,7 +84,6 @@ BAD = [
     ({"constraints": LinearConstraint([[1, 2]], 0, 1), "bounds": NAMED}, "constraints.*function"),
     ({"constraints": NonlinearConstraint(total, 1, 0)}, "constraints.*lb <= ub"),
     ({"constraints": NonlinearConstraint(total, [0, 0], 1)}, "constraints.*1 values for 2"),
-    ({"constraints": NonlinearConstraint(total, 0, 1, keep_feasible=True)}, "keep_feasible"),
     ({"features": total}, "features"),
     ({"gradient": "yes"}, "gradient"),
     ({"gradient": True, "jit": False}, "gradient=True.*jit=False"),

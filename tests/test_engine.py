@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from trials import BOX, CENTRE, START, Logged, assert_same, bowl
+from scipy.optimize import LinearConstraint
+from trials import BOX, CENTRE, START, Logged, alone, assert_same, bowl
 
 import jaxswarm
 from jaxswarm import Move, Portfolio, Proposal
@@ -20,7 +21,9 @@ def tilted(x, shift):
 def batch(**options):
     shared = {"args": (np.linspace(0, 1, 20),), "in_axes": 0, "runs": 2, "max_evals": 400}
     shared |= {"x0": START, "target": -3.0, "history": 8, "constraints": lambda x, shift: x[0] - 1}
-    return jaxswarm.minimize_batch(tilted, BOX, **shared | options)
+    trained = jaxswarm.load_policy("portfolio")  # With the moves that the network picks among.
+    policy = trained.replace(moves=tuple(m for m in trained.moves if m in trained.outputs))
+    return jaxswarm.minimize_batch(tilted, BOX, policy=policy, **shared | options)
 
 
 @functools.cache
@@ -48,12 +51,30 @@ def test_lanes_change_only_rounding_and_pauses_and_threads_nothing(monkeypatch):
     assert_same(batch(), whole)
 
 
+@pytest.mark.slow
 def test_the_accelerators_path_inside_jit_changes_only_rounding(monkeypatch):
     one_at_a_time()
     monkeypatch.setattr(geometry, "is_cpu", lambda device: False)
     monkeypatch.setattr(geometry, "_FEWEST_ACCELERATOR_LANES", 1)
     with jax.enable_x64(True):
         assert_alike(jax.device_get(jax.jit(lambda seed: batch(seed=seed))(0)))
+
+
+@pytest.mark.slow
+def test_a_fit_and_a_design_with_rows_of_their_own_run_in_lanes(monkeypatch):
+    monkeypatch.setattr(geometry, "_FEWEST_SEARCHES_FOR_LANES", 1)
+    tops = np.linspace(0.1, 0.4, 20)
+    rows = {"bounds": [(0, tops), (-2, 2), (-3, 3)], "bounds_axes": 0}
+    fits = jaxswarm.least_squares(lambda x: jnp.exp(x) - 2, policy=alone("least squares"), **rows)
+    np.testing.assert_allclose(fits.x, np.c_[tops, np.full((20, 2), np.log(2))], 1e-6)
+    line, options = (
+        LinearConstraint([1, 1, 0], 1, 1),
+        {"integrality": [0, 0, 1], "policy": alone("sqp")},
+    )
+    found = jaxswarm.minimize_batch(
+        lambda x: ((x - 0.7) ** 2).sum(), constraints=line, **rows | options
+    )
+    np.testing.assert_allclose(found.x, np.c_[tops, 1 - tops, np.ones(20)], 1e-6)
 
 
 class Midpoints(Move):

@@ -89,6 +89,7 @@ def test_a_thousand_dimensions_need_no_square_matrix():
     assert sum(leaf.size for leaf in jax.tree.leaves(state.memory)) < 1000**2
 
 
+@pytest.mark.slow
 def test_the_trained_controller_beats_untrained_weights_on_a_short_budget():
     task = draw_task(np.random.default_rng(2026), Kind("landscape", D, 1), 120, 100 * D)
 
@@ -126,6 +127,7 @@ def test_bad_settings_are_named(settings, named):
         jaxswarm.minimize(jnp.sum, BOX, policy=Portfolio(**settings))
 
 
+@pytest.mark.slow
 def test_specialising_saves_evaluations_on_unseen_problems(monkeypatch):
     monkeypatch.setattr("jaxswarm.running.geometry._FEWEST_SEARCHES_FOR_LANES", 1000)
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "specialise.py"))

@@ -22,6 +22,7 @@ def values_of(folder, optimizer, column="fun"):
         return [float(row[column]) for row in csv.DictReader(file) if row["optimizer"] == optimizer]
 
 
+@pytest.mark.slow
 def test_the_fertility_demo_agrees_with_least_squares(tmp_path, capsys):
     demo = example("fertility")
     demo["main"](["--out", str(tmp_path / "fits.png")])
@@ -46,6 +47,7 @@ def test_the_fertility_demo_agrees_with_least_squares(tmp_path, capsys):
     )
 
 
+@pytest.mark.slow
 def test_aio(tmp_path):
     main = example("paper_aio")["main"]
     main(["--quick", "--out", str(tmp_path)])
@@ -57,6 +59,7 @@ def test_aio(tmp_path):
         main(["--quick", "--out", str(tmp_path)])
 
 
+@pytest.mark.slow
 def test_topology(tmp_path):
     main = example("paper_topology")["main"]
     main(["--quick", "--out", str(tmp_path)])
@@ -72,6 +75,7 @@ def test_topology(tmp_path):
         main(["--quick", "--out", str(tmp_path)])
 
 
+@pytest.mark.slow
 def test_the_shipped_topology_policy_beats_random_switching():
     policies = {"trained": jaxswarm.load_policy("topology"), "random": jaxswarm.TopologySwitch()}
     policies = {label: policy.replace(n_particles=20) for label, policy in policies.items()}

@@ -316,5 +316,6 @@ def test_an_error_on_a_worker_ends_the_program_with_that_error_alone():
     ended = subprocess.run(
         [sys.executable, "-c", RAISES_ON_WORKERS], capture_output=True, text=True, timeout=120
     )
-    assert ended.stderr.splitlines()[-1] == "OSError: the simulator failed"
+    assert ended.stderr.splitlines()[-2] == "OSError: the simulator failed"
+    assert "at x = " in ended.stderr.splitlines()[-1]
     assert "Exception in thread" not in ended.stderr

@@ -254,7 +254,10 @@ def test_a_deadline_keeps_the_finished_calls_of_its_step(monkeypatch):
 @pytest.mark.parametrize(("noise", "is_noisy"), [(1e-13, False), (0.3, True)])
 def test_noise_is_found_by_a_repeat(noise, is_noisy):
     rng = np.random.default_rng(0)
-    result = search(lambda x: 1 + bowl(x) + noise * rng.normal(), record=True, max_evals=480)
+    policy = jaxswarm.Portfolio(moves=("differential", "noisy cloud"), controller="random")
+    result = search(
+        lambda x: 1 + bowl(x) + noise * rng.normal(), record=True, max_evals=480, policy=policy
+    )
     table = result.evaluations.to_pandas()
     fresh = table[table["move"] == "confirmation"]
     assert (result.fun_stderr > 0, len(fresh), result.nfev) == (is_noisy, 30 * is_noisy, 480)

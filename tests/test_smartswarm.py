@@ -221,6 +221,7 @@ def test_the_shipped_actor_beats_its_untrained_self_on_unseen_problems():
     assert decades.mean() > 3 * decades.std() / math.sqrt(len(decades))
 
 
+@pytest.mark.slow
 def test_a_domain_feature_helps(capsys):
     results = runpy.run_path(str(EXAMPLES / "domain_features.py"))["main"](["--quick"])
     verdicts = {row["optimizer"]: row["verdict"] for row in results.summary()}
@@ -228,6 +229,7 @@ def test_a_domain_feature_helps(capsys):
     assert "downhill" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_reproduction(tmp_path, monkeypatch):
     example = runpy.run_path(str(EXAMPLES / "paper_smartswarm.py"))
     arguments = ["--quick", "--out", str(tmp_path)]

@@ -210,6 +210,10 @@ class Policy(Storable):
         """Which of SLOPES it would use on a problem that can show these things."""
         return frozenset({"gradient"} if self.uses_gradient else ())
 
+    def makes_use_of(self, shown: str) -> bool:
+        """Whether it has a method for problems that show this, of SHOWABLE."""
+        return False
+
     def archive_size(self, search: Search) -> int:
         """How many of the latest points it needs in `search.archive`."""
         return 0

@@ -43,6 +43,14 @@ class Habits(NamedTuple):
 
 
 HABITS = Habits()
+# Problems with integers or labels are mostly rough, so it pays to stay wide for longer.
+MIXED_HABITS = Habits(
+    shrink=0.92, fastest_shrink=0.85, survey_odds=1.5, survey_share=0.7, survey_daring=2.5
+)
+
+
+def _habits(search: Search) -> Habits:
+    return MIXED_HABITS if "integers" in search.shows else HABITS
 
 
 class Region(struct.PyTreeNode):
@@ -94,7 +102,7 @@ class ModelMove(Move):
             centre=search.best_x,
             score=unscored,
             stretch=Stretch.none(box),
-            radius=nought + HABITS.first_radius * box.dimension**0.5,
+            radius=nought + _habits(search).first_radius * box.dimension**0.5,
             metric=jnp.eye(box.dimension, dtype=box.dtype),
             failures=zero,
             gain=nought,
@@ -141,15 +149,22 @@ class ModelMove(Move):
             (notes.kind == MINIMUM) & (region.score.value < jnp.inf),
         )
 
-        fitting = jnp.where(gain > -notes.expected / 2, HABITS.grow, HABITS.keep) * length
-        shrunk = HABITS.shrink ** jnp.where(notes.sparse > 0, 0.25, 1) * jnp.minimum(
+        fitting = (
+            jnp.where(gain > -notes.expected / 2, _habits(search).grow, _habits(search).keep)
+            * length
+        )
+        shrunk = _habits(search).shrink ** jnp.where(notes.sparse > 0, 0.25, 1) * jnp.minimum(
             radius, 3 * length
         )
-        resized = jnp.maximum(jnp.where(better, fitting, shrunk), HABITS.fastest_shrink * radius)
+        resized = jnp.maximum(
+            jnp.where(better, fitting, shrunk), _habits(search).fastest_shrink * radius
+        )
         if box.integral is not None:  # A change of an integer says little about the real variables.
             discrete = (box.integral & (x != region.centre)).any()
             resized = jnp.where(
-                discrete, jnp.sqrt(radius * jnp.minimum(resized, radius * HABITS.grow)), resized
+                discrete,
+                jnp.sqrt(radius * jnp.minimum(resized, radius * _habits(search).grow)),
+                resized,
             )
         leapt = better & (notes.kind == SURVEY)
         radius = jnp.where(seeks, resized, jnp.where(leapt, self.init(search).radius, radius))
@@ -162,7 +177,7 @@ class ModelMove(Move):
         hope = jnp.maximum(jnp.maximum(abs(notes.expected), abs(gain)), region.gain)
         spent = seeks & (notes.sparse == 0) & common.is_spent(hope / 4, value, search)
         stalled = (
-            (radius < HABITS.stall_radius)
+            (radius < _habits(search).stall_radius)
             & (notes.misfit > 0.5)
             & (region.failures > box.dimension)
         )
@@ -186,7 +201,7 @@ class ModelMove(Move):
         return region.finished
 
     def arrival(self, region: Region, search: Search) -> Arrival:
-        return Arrival(region.centre, region.score, region.radius < HABITS.stall_radius)
+        return Arrival(region.centre, region.score, region.radius < _habits(search).stall_radius)
 
     def estimate(self, region: Region, search: Search) -> tuple[Array, Score]:
         return region.centre, region.score
@@ -232,11 +247,13 @@ def proposed(
     model = surrogate.fitted(box, archive, stretch.inward(box, centre), score, region.metric, noisy)
     spread = product(inverse(product(region.metric.T, region.metric)), region.metric.T)
     n_known, free = (model.distances < jnp.inf).sum(), (box.least < box.most).sum(dtype=jnp.int32)
-    sparse = take(model.distances, jnp.maximum(free - 1, 0)) > HABITS.near_radii * region.radius
+    sparse = (
+        take(model.distances, jnp.maximum(free - 1, 0)) > _habits(search).near_radii * region.radius
+    )
     odds = (
-        HABITS.survey_odds
+        _habits(search).survey_odds
         * jnp.minimum(model.misfit, 1) ** 0.5
-        * (1 - search.progress / HABITS.survey_share)
+        * (1 - search.progress / _habits(search).survey_share)
     )
 
     def one(busy: Array, index: Array) -> tuple[Array, tuple[Array, ...]]:
@@ -246,7 +263,9 @@ def proposed(
             own.stream.uniform("kind", (2,)),
         )
         gap = jnp.where(
-            further, fills < 0.3, (region.failures + 1) % (1 + jnp.round(HABITS.gap_after)) == 0
+            further,
+            fills < 0.3,
+            (region.failures + 1) % (1 + jnp.round(_habits(search).gap_after)) == 0,
         )
         kind = jnp.where(
             surveys < odds + 0.1 * further, SURVEY, jnp.where(gap, GAP, jnp.int32(MINIMUM))
@@ -254,8 +273,8 @@ def proposed(
         kind = jnp.where(unplaced, SURVEY, jnp.where(n_known < free, GAP, kind))
         daring = jnp.where(
             kind == MINIMUM,
-            HABITS.daring,
-            jnp.where(kind == GAP, HABITS.gap_daring, HABITS.survey_daring),
+            _habits(search).daring,
+            jnp.where(kind == GAP, _habits(search).gap_daring, _habits(search).survey_daring),
         )
         daring = jnp.where(unplaced | (n_known < free), 1e3, daring).astype(box.dtype)
         radius = region.radius * jnp.where(further, common.log_uniform(own, "beside", *_BESIDE), 1)
@@ -282,7 +301,7 @@ def proposed(
             value,
         )
     shared = (
-        _adapted(region.metric, spread, model, n_known > 2 * free),
+        _adapted(region.metric, spread, model, _habits(search).metric_rate * (n_known > 2 * free)),
         sparse.astype(box.dtype),
         model.misfit,
         centre[:, 0],
@@ -296,15 +315,15 @@ def _place(points: Array, point: Array) -> Array:
     return lax.argmax((points == point).all(0), 0, jnp.int32)
 
 
-def _adapted(metric: Array, spread: Array, model: surrogate.Surrogate, informed: Array) -> Array:
+def _adapted(metric: Array, spread: Array, model: surrogate.Surrogate, rate: Array) -> Array:
     """M <- (I + rate H^2 / |H^2|) M, for the Hessian H in M's coordinates, as far as H is trusted."""
     hessian = product(
         spread.T, product(acquisition.curvature(model, model.frame.centre)[1], spread)
     )
     hessian /= abs(hessian).max()
     square = product(hessian, hessian)
-    rate = HABITS.metric_rate * jnp.maximum(1 - model.misfit, 0)
+    rate *= jnp.maximum(1 - model.misfit, 0)
     new = metric + rate * product(square / jnp.sqrt((square * square).sum()), metric)
     # The region's axes keep their mean square.
     new *= jnp.sqrt(diagonal(inverse(product(new.T, new))).mean())
-    return jnp.where(informed & (abs(new).max() < _MOST_ELONGATION), new, metric)
+    return jnp.where(abs(new).max() < _MOST_ELONGATION, new, metric)

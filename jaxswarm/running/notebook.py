@@ -16,6 +16,7 @@ from jaxswarm.running.state import Run, Setup
 
 _MOST_REMEMBERED, _MOST_NUMBERS = 100_000, 2**21
 _KEY_BYTES = 16
+_CHECKS_AT = (0.0, 0.5)
 # Two values of one point differ by rounding alone up to the lesser of these shares of their size
 # and of the first values' range, and at least up to the third share of either.
 _OF_SIZE, _OF_RANGE, _LEAST_SHARE = 1e-6, 1e-4, 1e-12
@@ -48,9 +49,8 @@ class Notebook:
     @classmethod
     def new(cls, setup: Setup, noisy: Any) -> Notebook:
         is_noisy = "noise" in setup.shows
-        notebook = cls(
-            None if is_noisy else {}, (0.0, 0.5) if noisy == "auto" and not is_noisy else ()
-        )
+        checks = noisy == "auto" and not is_noisy and setup.policy.makes_use_of("noise")
+        notebook = cls(None if is_noisy else {}, _CHECKS_AT if checks else ())
         if setup.record_size:
             notebook.notes = [("", None)] * setup.n_known
         if notebook.outputs is not None and setup.known is not None:

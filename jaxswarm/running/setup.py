@@ -102,7 +102,7 @@ def completed(setup: Setup, options: Options, known: Known | None) -> Setup:
 def _is_dear(setup: Setup) -> bool:
     """Whether the budget is small, and neither slopes nor residuals offer a quicker way down."""
     dimension, knows_the_way = setup.box.dimension, setup.shows & {*SLOPES, "residuals"}
-    if not any("dear" in move.needs for move in getattr(setup.policy, "allowed", ())):
+    if not setup.policy.makes_use_of("dear"):
         return False
     if is_traced(setup.max_evals) or dimension > model.MOST_DIMENSIONS or knows_the_way:
         return False

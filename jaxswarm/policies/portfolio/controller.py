@@ -220,13 +220,12 @@ class Controller(LearnedPolicy):
         scores: Any = self._network.apply({"params": self.params}, observation)
         unscored = [(0, 0)] * (scores.ndim - 1) + [(0, len(choices) - len(self.outputs))]
         scores = jnp.pad(scores, unscored)
-        for move in self.allowed:  # An unscored move is as good as the best that it replaces.
-            replaced = np.array(
-                [name in move.replaces and name in self.outputs for name in choices]
-            )
-            if move.name not in self.outputs and replaced.any():
-                best = jnp.where(replaced, scores, _BARRED).max(-1, keepdims=True)
-                scores = jnp.where(np.array(choices) == move.name, best, scores)
+        own = scores
+        for move in self.allowed:  # A move starts from the score of the best that it replaces.
+            replaced = np.array([name in move.replaces for name in choices])
+            if replaced.any():
+                best = jnp.where(replaced, own, _BARRED).max(-1, keepdims=True)
+                scores += jnp.where(np.array(choices) == move.name, best, 0)
         stands_for = [[each in self._standing_for(name) for each in choices] for name in choices]
         scheduled = jnp.asarray(stands_for)[self._scheduled(self.schedule, observation)]
         if self.explores:

@@ -66,6 +66,9 @@ class Portfolio(Controller):
         wanted = (move.needs | move.uses for move in self.usable(shows))
         return SLOPES & frozenset().union(*wanted)
 
+    def makes_use_of(self, shown: str) -> bool:
+        return any(shown in move.needs for move in self.allowed)
+
     def archive_size(self, search: Search) -> int:
         sizes = (move.archive_size(search) for move in self._roster(search, True).moves.values())
         return max(*sizes, model.ARCHIVE_SIZE * _improvises_by_model(search), 0)
