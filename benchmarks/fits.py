@@ -72,7 +72,7 @@ def peak_series(count, seed=0):
 
 
 def errors(options):
-    """Standard errors: the largest gap from each peer's, and how often 95% intervals hold the truth"""
+    """Standard errors: the largest gap from each peer's, and the coverage of 95% intervals"""
     for name in ("two decays", "ring-down", "Richards growth", "two arcs", "two gaussians"):
         problem = REGRESSIONS[name]
         t, ys, sigmas = zip(*map(problem.readings, range(options.rows)), strict=True)
@@ -190,7 +190,7 @@ def regressions(options):
 
 
 def nist(options):
-    """NIST's regressions, which played no part in choosing the settings: share that reach the least"""
+    """NIST's regressions: share of runs that reach the least sum of squares"""
     from sif2jax import cutest
 
     with jax.enable_x64():

@@ -169,7 +169,8 @@ for seed in range(int(sys.argv[1])):
     print(seed, flush=True)
     result = jaxswarm.minimize(
         fun, [(-1, 2)] * 2, jit=False, policy="pso", max_evals=24, workers=2, seed=seed,
-        catch=RuntimeError, eval_timeout=0.3, asynchronous=seed % 2 == 1, checkpoint=str(seed), resume=True,
+        catch=RuntimeError, eval_timeout=0.3, asynchronous=seed % 2 == 1,
+        checkpoint=str(seed), resume=True,
     )
     assert result.nfev == 24 and result.success
 """

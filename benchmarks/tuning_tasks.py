@@ -65,8 +65,11 @@ TASKS = {
     "SVR on diabetes": Task(
         diabetes,
         {
-            "C": Float(1e-2, 1e4, log=True), "gamma": Float(1e-4, 1e2, log=True), "epsilon": Float(1e-2, 1e2, log=True),
-            "kernel": Choice(["rbf", "poly", "sigmoid"]), "degree": Int(1, 4),
+            "C": Float(1e-2, 1e4, log=True),
+            "gamma": Float(1e-4, 1e2, log=True),
+            "epsilon": Float(1e-2, 1e2, log=True),
+            "kernel": Choice(["rbf", "poly", "sigmoid"]),
+            "degree": Int(1, 4),
         },
         functools.partial(svm.SVR, max_iter=2000),
         "neg_mean_squared_error",
@@ -74,8 +77,11 @@ TASKS = {
     "tree on diabetes": Task(
         diabetes,
         {
-            "max_depth": Int(1, 20), "min_samples_leaf": Int(1, 100), "max_features": Float(0.1, 1),
-            "ccp_alpha": Float(1e-2, 1e3, log=True), "splitter": Choice(["best", "random"]),
+            "max_depth": Int(1, 20),
+            "min_samples_leaf": Int(1, 100),
+            "max_features": Float(0.1, 1),
+            "ccp_alpha": Float(1e-2, 1e3, log=True),
+            "splitter": Choice(["best", "random"]),
         },
         functools.partial(tree.DecisionTreeRegressor, random_state=0),
         "neg_mean_squared_error",
@@ -83,26 +89,38 @@ TASKS = {
     "neighbours on digits": Task(
         digits,
         {
-            "scaler": Choice(SCALERS), "components": Int(2, 60), "whiten": Choice([False, True]),
-            "n_neighbors": Int(1, 50), "weights": Choice(["uniform", "distance"]),
+            "scaler": Choice(SCALERS),
+            "components": Int(2, 60),
+            "whiten": Choice([False, True]),
+            "n_neighbors": Int(1, 50),
+            "weights": Choice(["uniform", "distance"]),
         },
         lambda scaler, components, whiten, **rest: scaled(
-            scaler, PCA(components, whiten=whiten, svd_solver="covariance_eigh"), neighbors.KNeighborsClassifier(**rest)
+            scaler,
+            PCA(components, whiten=whiten, svd_solver="covariance_eigh"),
+            neighbors.KNeighborsClassifier(**rest),
         ),
         "accuracy",
     ),
     "SGD on cancer": Task(
         cancer,
         {
-            "scaler": Choice(SCALERS), "alpha": Float(1e-7, 1, log=True), "l1_ratio": Float(0, 1),
-            "eta0": Float(1e-5, 1, log=True), "max_iter": Int(2, 30), "learning_rate": Choice(["constant", "invscaling"]),
+            "scaler": Choice(SCALERS),
+            "alpha": Float(1e-7, 1, log=True),
+            "l1_ratio": Float(0, 1),
+            "eta0": Float(1e-5, 1, log=True),
+            "max_iter": Int(2, 30),
+            "learning_rate": Choice(["constant", "invscaling"]),
         },
         lambda scaler, **rest: scaled(
-            scaler, linear_model.SGDClassifier("log_loss", penalty="elasticnet", tol=None, random_state=0, **rest)
+            scaler,
+            linear_model.SGDClassifier(
+                "log_loss", penalty="elasticnet", tol=None, random_state=0, **rest
+            ),
         ),
         "neg_brier_score",
     ),
-}  # fmt: skip
+}
 
 
 def with_optuna(task, max_evals, seed):

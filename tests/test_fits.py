@@ -1,4 +1,4 @@
-"""Fits against SciPy's. Tests share a model and shapes where they can, and so a compiled program."""
+"""Fits against SciPy's. Tests share a model and shapes where they can, and so a program."""
 
 import functools
 

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas
 import pytest
 import safetensors
 import safetensors.numpy
 from fixtures import generate
 from fixtures import portfolio_files as portfolio
+from fixtures import simulator_files as simulator
 from fixtures.generate import BATCH, BOX, SEARCH, TRAINING, objective
 from trials import Logged
 
@@ -227,3 +229,28 @@ def test_a_sweeps_cells(path, copy):
     jaxswarm.sweep(**portfolio.SWEEP | {"optimizers": ["pso"]}, checkpoint=copy, resume=True)
     cells = Checkpoint(copy, resume=True).read(keys)
     assert [runs.nfev.tolist() for runs in cells.values()] == [[200] * 3] * 2
+
+
+@pytest.mark.parametrize("path", [simulator.FOLDER / "checkpoint.safetensors"])
+def test_a_simulators_checkpoint_keeps_its_record_errors_and_extras(path, copy):
+    options, calls = simulator.SEARCH | simulator.CALLS, []
+    whole = jaxswarm.minimize(simulator.simulate, simulator.SPACE, **options | {"resume": False})
+
+    def counted(x):
+        calls.append(x)
+        return simulator.simulate(x)
+
+    resumed = jaxswarm.minimize(counted, simulator.SPACE, checkpoint=copy, **options)
+    assert len(calls) <= resumed.nfev - (simulator.INTERRUPTED_AT - 1) + 2
+    assert (resumed.extra, resumed.constraints) == (whole.extra, whole.constraints)
+    pandas.testing.assert_frame_equal(
+        resumed.evaluations.to_pandas(), whole.evaluations.to_pandas()
+    )
+
+
+def test_a_campaigns_state_keeps_the_points_that_are_out():
+    points, state = jaxswarm.ask(jaxswarm.load_state(simulator.FOLDER / "state.safetensors"))
+    assert (len(points["kind"]), set(points["kind"]) <= {"a", "b"}) == (5, True)
+    result = jaxswarm.result(jaxswarm.tell(state, points["rate"]))
+    assert (result.nfev, result.nit) == (8, 1)
+    np.testing.assert_array_equal(result.evaluations.fun, result.evaluations.x["rate"])

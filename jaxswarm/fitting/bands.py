@@ -38,7 +38,7 @@ def curve_of(
     args: Any,
     level: float,
 ) -> Curve:
-    """The band is Student's t times sqrt(J C J^T), with J the model's slopes and C the covariance."""
+    """The band is Student's t times sqrt(J C J^T), for the model's slopes J and covariance C."""
     import scipy.stats
 
     if not isinstance(fit, Fit):

@@ -46,7 +46,8 @@ def curve_fit(
     Args:
         model: Takes `t`, the parameters, and then any `args`. It gets the parameters by position
             if `bounds` is a list, and by name if it is a dict.
-        t: The predictor: an array, or a tuple or dict of them. Shaped like `y`, it is each row's own.
+        t: The predictor: an array, or a tuple or dict of them. Shaped like `y`, each row has
+            its own.
         y: The readings, with NaN for a missing one. Axes before those that the model returns are
             rows, which are fitted separately.
         sigma: Each reading's standard deviation, in any shape that broadcasts to `y`, or the

@@ -48,7 +48,7 @@ class Fit(Result):
         return dict(zip(self.names, found.values(), strict=True))
 
     def to_pandas(self) -> Any:
-        """A DataFrame with a row for each fit. It keeps the labels of a DataFrame that was fitted."""
+        """A DataFrame with a row for each fit. It keeps the labels of a fitted DataFrame."""
         frame = super().to_pandas()
         if self.labels is not None and np.shape(self.fun) == self.labels.index.shape:
             frame.index = self.labels.index
@@ -86,8 +86,8 @@ class Fit(Result):
                 disable_numparse=[0],
             )
             return (
-                f"{table}\n\nSum of squares {self.fun:.6g} with {self.dof} degrees of freedom, from "
-                f"{self.nfev:,} evaluations.\n{self._outcome()}"
+                f"{table}\n\nSum of squares {self.fun:.6g} with {self.dof} degrees of freedom, "
+                f"from {self.nfev:,} evaluations.\n{self._outcome()}"
             )
         shape, total = np.shape(self.fun), np.size(self.fun)
         half, lines = _ROWS_SHOWN // 2, []

@@ -24,9 +24,9 @@ _BESIDE = (0.5, 2.5)  # The radius of a further point, over the region's.
 
 
 class Habits(NamedTuple):
-    """`benchmarks/tune_model.py` scores these. Radii are in widths, over the root of the dimension."""
+    """`benchmarks/tune_model.py` scores these. Radii are in widths of the box."""
 
-    first_radius: Any = 0.15
+    first_radius: Any = 0.15  # Times the root of the dimension.
     grow: Any = 1.8  # Of the radius over the step, after a step that went as predicted,
     keep: Any = 1.0  # after a poor gain,
     shrink: Any = 0.6  # and over the radius, after a failure.
@@ -316,7 +316,7 @@ def _place(points: Array, point: Array) -> Array:
 
 
 def _adapted(metric: Array, spread: Array, model: surrogate.Surrogate, rate: Array) -> Array:
-    """M <- (I + rate H^2 / |H^2|) M, for the Hessian H in M's coordinates, as far as H is trusted."""
+    """M <- (I + rate H^2 / |H^2|) M, for the Hessian H in M's terms, as far as it is trusted."""
     hessian = product(
         spread.T, product(acquisition.curvature(model, model.frame.centre)[1], spread)
     )

@@ -5,16 +5,26 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-import numpy as np
-from flax import struct
 from jax import Array, lax
 
 from jaxswarm.core.evaluation import Slopes
 from jaxswarm.core.policy import Search
-from jaxswarm.core.score import Score, take
+from jaxswarm.core.score import take
 from jaxswarm.moves import common, quadratic
 from jaxswarm.moves.curvature import Dense
 from jaxswarm.moves.linalg import diagonal
+from jaxswarm.moves.sqp_state import (
+    SQP,
+    Model,
+    Step,
+    among_all,
+    excess,
+    free_variables,
+    infeasibility,
+    is_equality,
+    merit_fall,
+    violation_of,
+)
 from jaxswarm.moves.walk import Point, Verdict, WalkMove
 
 # Lengths are in widths of the box.
@@ -29,45 +39,6 @@ _LEAST_BEND = 0.2  # Of the model's, below which an update is damped.
 _LEAST_GAIN, _LEAST_REPAIR = 1e-12, 0.02  # As shares of the value, and of the violation.
 _PATIENCE, _MOST_NUDGES = 4, 6
 _MOST_STEPS = 30  # For each variable. The penalties change, so steps could go round in a circle.
-
-
-class Model(struct.PyTreeNode):
-    """The problem about a point. Constraints are the inequalities and then the equalities."""
-
-    x: Array
-    score: Score
-    values: Array
-    norms: Array  # Of each constraint's slope, which turn its value into a distance.
-    slope: Array
-    chosen: Array  # The constraints that a step sees, and their slopes.
-    rows: Array
-
-
-class Step(struct.PyTreeNode):
-    """The step under way."""
-
-    step: Array
-    multipliers: Array  # Of the chosen constraints.
-    push: Array  # The model's Hessian times the step.
-    predicted: Array  # The fall in merit.
-    restores: Array  # Whether its merit is the violation alone.
-    corrects: Array  # Whether it allows for the error that its first try showed.
-
-
-class SQP(struct.PyTreeNode):
-    model: Model
-    last: Step
-    inverse_hessian: Array
-    informed: Array  # Whether that has seen a step.
-    penalties: Array
-    margins: Array  # How far inside each inequality the steps aim.
-    radius: Array
-    first_step: Array
-    first_value: Array
-    dives: Array
-    idle: Array
-    steps: Array
-    nudges: Array  # How often it has converged just outside.
 
 
 class SQPMove(WalkMove):
@@ -131,23 +102,23 @@ class SQPMove(WalkMove):
 
     def accepts(self, state: SQP, point: Point, search: Search) -> Array:
         model, score = state.model, point.score
-        first = _violation(model.score) == jnp.inf
+        first = violation_of(model.score) == jnp.inf
         evaluated = (score.value < jnp.inf) | (model.score.value == jnp.inf)
-        better = _merit_fall(state, score.value, point.outputs[1:], search) > 0
+        better = merit_fall(state, score.value, point.outputs[1:], search) > 0
         better |= (score.value < jnp.inf) & (model.score.value == jnp.inf)
-        return (_violation(score) < jnp.inf) & (first | (evaluated & better))
+        return (violation_of(score) < jnp.inf) & (first | (evaluated & better))
 
     def trusts(self, state: SQP, jacobian: Array, search: Search) -> Array | bool:
         """An `Int`, or an integer that is used as an index, has no slope."""
         if search.box.integral is None:
             return True
-        return ~(_free(state, search) & search.box.integral[:, 0] & ~jacobian.any(1)).any()
+        return ~(free_variables(state, search) & search.box.integral[:, 0] & ~jacobian.any(1)).any()
 
     def step(self, state: SQP, point: Point, search: Search) -> tuple[SQP, Verdict]:
         box, old, last = search.box, state.model, state.last
-        eps, first = float(jnp.finfo(box.dtype).eps), _violation(old.score) == jnp.inf
+        eps, first = float(jnp.finfo(box.dtype).eps), violation_of(old.score) == jnp.inf
         accepted, length = self.accepts(state, point, search), abs(last.step).max()
-        fall = _merit_fall(state, point.score.value, point.outputs[1:], search)
+        fall = merit_fall(state, point.score.value, point.outputs[1:], search)
         # What the linear constraints missed, which is their curvature.
         errors = (
             take(point.outputs[1:], old.chosen)
@@ -157,7 +128,7 @@ class SQPMove(WalkMove):
         strayed = jnp.where(errors != 0, abs(errors) / take(old.norms, old.chosen), 0).max()
         corrects = ~accepted & ~last.corrects & (strayed > 100 * eps) & (strayed < length / 2)
         corrects &= (point.score.value == jnp.inf) | (
-            _merit_fall(state, point.score.value, point.outputs[1:] - _spread(errors, old), search)
+            merit_fall(state, point.score.value, point.outputs[1:] - among_all(errors, old), search)
             > 0
         )
 
@@ -175,7 +146,7 @@ class SQPMove(WalkMove):
         state = state.replace(radius=jnp.where(first, state.radius, jnp.minimum(radius, 1)))
 
         model, value = state.model, state.model.score.value
-        feasible = _violation(model.score) == 0
+        feasible = violation_of(model.score) == 0
         size = jnp.where(value < jnp.inf, abs(value) + eps**0.5 * abs(state.first_value - value), 0)
         least_gain = max(_LEAST_GAIN, 4 * eps) * size
         tiny = state.radius < eps * (abs(box.relative(model.x)).max() + eps**0.5)
@@ -192,7 +163,7 @@ class SQPMove(WalkMove):
         last = state.last
         predicted, settled = last.predicted, feasible & (target == model.x).all()
         settled |= feasible & (abs(predicted) <= least_gain) & ~last.restores & state.informed
-        merit = value + (state.penalties * _excess(model.values, state.margins, search)).sum()
+        merit = value + (state.penalties * excess(model.values, state.margins, search)).sum()
         hope = common.HOPELESS_LEAD * jnp.maximum(abs(predicted), jnp.where(first, jnp.inf, fall))
         hopeless = jnp.where(last.restores, repair < _LEAST_REPAIR, hope < merit - search.bar)
         idle = jnp.where(hopeless, state.idle + (accepted | last.restores), 0)
@@ -215,55 +186,10 @@ class SQPMove(WalkMove):
         )
 
 
-def _violation(score: Score) -> Array:
-    assert score.violation is not None
-    return score.violation
-
-
-def _is_equality(search: Search) -> np.ndarray:
-    sizes = search.sizes
-    return np.arange(sizes.inequalities + sizes.equalities) >= sizes.inequalities
-
-
-def _spread(each: Array, model: Model) -> Array:
-    """A number for each chosen constraint, among zeros for the others."""
-    if len(each) == len(model.values):
-        return each
-    return jnp.zeros_like(model.values).at[model.chosen].set(each, unique_indices=True)
-
-
-def _excess(values: Array, margins: Array, search: Search) -> Array:
-    return jnp.where(_is_equality(search), abs(values), jnp.maximum(values + margins, 0))
-
-
-def _distance(values: Array, state: SQP, search: Search) -> Array:
-    """From the feasible region, as the model's slopes have it."""
-    norms = state.model.norms
-    return jnp.sqrt(
-        (jnp.where(norms > 0, _excess(values, state.margins, search) / norms, 0) ** 2).sum()
-    )
-
-
-def _merit_fall(state: SQP, value: Array, values: Array, search: Search) -> Array:
-    model = state.model
-    repaired = _excess(model.values, state.margins, search) - _excess(values, state.margins, search)
-    nearer = _distance(model.values, state, search) - _distance(values, state, search)
-    return jnp.where(
-        state.last.restores, nearer, model.score.value - value + (state.penalties * repaired).sum()
-    )
-
-
-def _free(state: SQP, search: Search) -> Array:
-    box = search.box
-    free = (box.least < box.most)[:, 0]
-    free = free if box.unordered is None else free & ~box.unordered[:, 0]
-    return free if box.integral is None else free & (state.dives | ~box.integral[:, 0])
-
-
 def _moved(state: SQP, point: Point, errors: Array, first: Array, search: Search) -> SQP:
     """The state with its model at a new point, and the curvature that the step there showed."""
     box, old, last, m = search.box, state.model, state.last, search.sizes.inequalities
-    eps, free = float(jnp.finfo(box.dtype).eps), _free(state, search)
+    eps, free = float(jnp.finfo(box.dtype).eps), free_variables(state, search)
     jacobian = jnp.where(free[:, None], point.jacobian, 0)
     slope, normals, values = jacobian[:, 0], jacobian[:, 1:], point.outputs[1:]
     norms, chosen = abs(normals).sum(0), old.chosen
@@ -280,7 +206,7 @@ def _moved(state: SQP, point: Point, errors: Array, first: Array, search: Search
     floor = (
         4 * eps if "guards" not in search.shows or "gradient" in search.shows else 4 * eps**0.5
     ) * (abs(normals) * sizes).sum(0)
-    missed = _spread(errors, old)
+    missed = among_all(errors, old)
     margins = jnp.where(first, 0, jnp.clip(_MARGIN * missed, 0, _WIDEST_MARGIN * norms)) + floor
 
     s = box.relative(box.difference(point.x, old.x))[:, 0]
@@ -328,10 +254,10 @@ def _planned(
         margins=jnp.maximum(state.margins, nudged * eps * 30.0**state.nudges * model.norms)
     )
     equal, norms = (
-        take(jnp.asarray(_is_equality(search)), model.chosen),
+        take(jnp.asarray(is_equality(search)), model.chosen),
         take(model.norms, model.chosen),
     )
-    values = take(model.values + jnp.where(_is_equality(search), 0, state.margins), model.chosen)
+    values = take(model.values + jnp.where(is_equality(search), 0, state.margins), model.chosen)
     violated = equal | (values > 0)
     furthest = jnp.where(violated & (norms > 0), abs(values) / norms, 0).max()
     # Far from feasible, a step asks for only as much as its region has room for.
@@ -348,7 +274,9 @@ def _planned(
         unit = jnp.where(box.integral, 1 / box.width, 0)[:, 0]
         reach = jnp.where(unit > 0, jnp.floor(reach / unit + 1e-3) * unit, reach)
         order, threshold = search.stream.uniform_pair("dive", (n,), box.dtype)
-        lattice = quadratic.Lattice(jnp.where(_free(state, search), unit, 0), order, threshold)
+        lattice = quadratic.Lattice(
+            jnp.where(free_variables(state, search), unit, 0), order, threshold
+        )
     lower = jnp.concatenate([jnp.maximum(low, -reach), jnp.where(equal, -asked, -jnp.inf)])
     upper = jnp.concatenate([jnp.minimum(high, reach), -asked])
     blind = nudged | (model.score.value == jnp.inf)
@@ -379,12 +307,12 @@ def _planned(
     restores = blind | conflict
 
     penalties = jnp.maximum(
-        _PENALTY_ABOVE * _spread(abs(multipliers), model), _PENALTY_DECAY * state.penalties
+        _PENALTY_ABOVE * among_all(abs(multipliers), model), _PENALTY_DECAY * state.penalties
     )
     last = Step(step, multipliers, push, state.last.predicted, restores, corrects)
     state = state.replace(penalties=jnp.where(restores, state.penalties, penalties), last=last)
-    ahead = model.values + _spread(change, model)
+    ahead = model.values + among_all(change, model)
     value = model.score.value + (step * (model.slope + push / 2)).sum()
-    predicted = jnp.where(corrects, last.predicted, _merit_fall(state, value, ahead, search))
-    repair = 1 - _distance(ahead, state, search) / _distance(model.values, state, search)
+    predicted = jnp.where(corrects, last.predicted, merit_fall(state, value, ahead, search))
+    repair = 1 - infeasibility(ahead, state, search) / infeasibility(model.values, state, search)
     return state.replace(last=last.replace(predicted=predicted)), target, jnp.nan_to_num(repair)

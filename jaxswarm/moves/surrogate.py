@@ -197,9 +197,19 @@ def fitted(
         changes = jnp.where(filled, take(archive.constraints, order) - constraints[:, None], 0)
         weights = jnp.concatenate([weights, product(inverses[kind], changes.T)], 1)
     return Surrogate(
-        frame, unit, points, distances, settings[0][kind], settings[1][kind], inverses[kind], jnp.nan_to_num(weights, posinf=0, neginf=0),
-        constraints, jnp.sqrt(scales[kind, transform]), value_unit, jnp.nan_to_num(misfits[kind, transform], nan=1),
-    )  # fmt: skip
+        frame,
+        unit,
+        points,
+        distances,
+        settings[0][kind],
+        settings[1][kind],
+        inverses[kind],
+        jnp.nan_to_num(weights, posinf=0, neginf=0),
+        constraints,
+        jnp.sqrt(scales[kind, transform]),
+        value_unit,
+        jnp.nan_to_num(misfits[kind, transform], nan=1),
+    )
 
 
 def _transformed(rises: Array) -> tuple[Array, Array]:

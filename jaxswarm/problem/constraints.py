@@ -57,7 +57,7 @@ class Outline(NamedTuple):
 def constraint_fields(
     constraints: Sequence[Constraint], values: Sequence[Any], forms: Sequence[Any]
 ) -> dict[str, Any]:
-    """The fields of an `Evaluation`, from each constraint's values along a last axis, and its form."""
+    """The fields of an `Evaluation`, from each constraint's form and values along a last axis."""
     if not constraints:
         return {}
     inequalities, equalities = signed(constraints, values)
@@ -83,7 +83,7 @@ def constraint_fields(
 
 
 def form_of(output: Any) -> Any:
-    """What a constraint returned, as a blank array or a dict of them, in the order of `parts_of`."""
+    """What a constraint returned, as a blank array or a dict of them, ordered as `parts_of`."""
 
     def blank(part: Any) -> np.ndarray:
         shapes = list(map(np.shape, parts_of(part)))

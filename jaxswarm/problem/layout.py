@@ -52,7 +52,7 @@ def join(pieces: list[Any]) -> Any:
 
 
 def named_entries(tree: Any, leading: int = 0, name: str = "") -> dict[str, Any]:
-    """Each scalar of a point by a name such as "x[0]" or "peak.width", with dicts in their order."""
+    """Each scalar of a point by a name such as "x[0]" or "peak.width". Dicts keep their order."""
     entries: dict[str, Any] = {}
     if isinstance(tree, Mapping):
         for key, part in tree.items():

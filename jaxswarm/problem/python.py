@@ -160,7 +160,8 @@ class PythonObjective:
             values = self._with_residuals(output.value, leading=1)
         if len(values) != len(wanted):
             raise ValueError(
-                f"fun must return a scalar for each point; {len(wanted)} points gave {len(values)} values"
+                f"fun must return a scalar for each point; {len(wanted)} points gave "
+                f"{len(values)} values"
             )
         for row, i in enumerate(wanted):
             own = jax.tree.map(lambda leaf, row=row: leaf[row], (output.constraints, output.extra))

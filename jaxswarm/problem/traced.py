@@ -75,7 +75,7 @@ class TracedObjective(struct.PyTreeNode):
     def evaluate(
         self, row: dict[int, Array], points: Array, wants_gradient: Any, keys: Any = None
     ) -> Evaluation:
-        """Evaluates every column, or the first alone with its slopes. `keys` has two words for each."""
+        """Evaluates every column, or the first with its slopes. `keys` has two words each."""
         if self.takes_key and keys is None:
             keys = jnp.zeros((2, points.shape[1]), jnp.uint32)
         if self.plain.is_foreign:  # As one call, which lanes then leave whole to `jax.vmap`.

@@ -38,8 +38,9 @@ def init(bounds: Any, *, constrained: bool | tuple[int, int] = False, **options:
     """Starts a search for `ask` and `tell`. The keywords are those of `minimize`.
 
     With `constrained=True`, `tell` takes the constraints' values too. Under `jit`, give the
-    numbers of inequalities and equalities instead, so that the search can model each. Python or NumPy bounds give
-    a float64 search on the CPU; JAX arrays, or an enclosing `jit`, follow JAX's precision.
+    numbers of inequalities and equalities instead, so that the search can model each. Python or
+    NumPy bounds give a float64 search on the CPU; JAX arrays, or an enclosing `jit`, follow JAX's
+    precision.
 
     >>> state = init([(-5, 5)] * 2, policy="pso", max_evals=1000)
     >>> while not state.done:
@@ -190,7 +191,8 @@ def _told_points(state: State, points: Any) -> np.ndarray:
     whole = True if box.integral is None else ~box.integral.T | (flat == flat.round())
     for row, index in np.argwhere(~((flat >= box.least.T) & (flat <= box.most.T) & whole))[:1]:
         raise ValueError(
-            f"points has {setup.layout.describe(index)} = {flat[row, index]}, which its bounds do not allow"
+            f"points has {setup.layout.describe(index)} = {flat[row, index]}, which its bounds "
+            "do not allow"
         )
     return flat
 

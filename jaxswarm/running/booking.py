@@ -62,7 +62,8 @@ def with_known(setup: Setup, tally: Tally, archive: Archive | None) -> tuple[Tal
     violation = jnp.zeros_like(given.value) if given.violation is None else given.violation
     if given.violation is None and setup.constrained:
         raise ValueError(
-            "known needs violations where fun returns constraints: pass an earlier result's evaluations"
+            "known needs violations where fun returns constraints: pass an earlier result's "
+            "evaluations"
         )
     score = Evaluation(
         given.value, inequalities=violation[None] if setup.constrained else None

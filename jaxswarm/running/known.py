@@ -42,7 +42,8 @@ def read_known(
     ).T
     if values.shape != points.shape[1:] or len(values) > MOST_KNOWN:
         raise ValueError(
-            f"known must have one value for each of up to {MOST_KNOWN:,} points, not {values.shape} for {points.shape[1]}"
+            f"known must have one value for each of up to {MOST_KNOWN:,} points, not "
+            f"{values.shape} for {points.shape[1]}"
         )
     whole = True if box.integral is None else ~box.integral | (points == points.round())
     inside = ((box.least <= points) & (points <= box.most) & whole).all(0)

@@ -16,20 +16,19 @@ from jaxswarm.core.policy import SLOPES, Decision, Feedback, Search
 from jaxswarm.core.score import Score, select, take
 from jaxswarm.core.stages import Stage, Staging
 from jaxswarm.core.stream import Stream
-from jaxswarm.problem.precision import precision_faults
 from jaxswarm.running.booking import book, count_before, n_archived, with_history, with_known
 from jaxswarm.running.noise import Confirmation
 from jaxswarm.running.projection import projected
 from jaxswarm.running.records import CONFIRMATION, Record
 from jaxswarm.running.result import Status
 from jaxswarm.running.state import Batch, History, Run, Setup, Tally, stored
+from jaxswarm.running.stopping import is_reached, is_valid, status_of
 
 Evaluate = Callable[..., Evaluation]  # Of points, whether slopes are wanted, and perhaps keys.
 
 # With equalities, a violation typical of the first swarm is forgiven at first. The slack falls as
 # this power of what is left of this share of the budget (Takahama and Sakai's epsilon level).
 _SLACK_POWER, _SLACK_SHARE = 6, 0.7
-_MOST_IDLE_STEPS = 300  # In a row, that propose no point which costs a call.
 
 
 def start(setup: Setup, row: Any = 0, run: Any = 0, earlier: Tally | None = None) -> Run:
@@ -80,8 +79,8 @@ def start(setup: Setup, row: Any = 0, run: Any = 0, earlier: Tally | None = None
 
 def reopen(setup: Setup, run: Run) -> Run:
     """Judges afresh whether the search goes on, as its limits may have changed."""
-    status = _status(setup, run.tally, run.recalled)
-    status = jnp.where(_is_valid(setup), status, int(Status.INVALID_INPUT))
+    status = status_of(setup, run.tally, run.recalled)
+    status = jnp.where(is_valid(setup), status, int(Status.INVALID_INPUT))
     return run.replace(tally=run.tally.replace(status=status))
 
 
@@ -107,7 +106,7 @@ def propose(setup: Setup, run: Run, stage: Stage | None = None) -> Batch:
     if (confirmation := tally.confirmation) is not None:
         x, estimate = setup.policy.estimate(run.recalled, view(setup, run, tally.steps))
         x = jnp.where(confirmation.tried > 0, confirmation.x, _outward(setup, x, True))
-        stops = _is_reached(setup, estimate) | (tally.nfev - tally.improved_at >= setup.patience)
+        stops = is_reached(setup, estimate) | (tally.nfev - tally.improved_at >= setup.patience)
         begun = (confirmation.tried > 0) & (confirmation.tried < setup.confirming_evals)
         confirms = (left <= 0) | begun | (stops & (tally.nfev > confirmation.retry_at))
         wanted = jnp.where(left <= 0, setup.max_evals, setup.confirming_evals - confirmation.tried)
@@ -193,7 +192,7 @@ def inform(
 
 
 def _judged(setup: Setup, run: Run, choice: Any) -> Run:
-    tally = run.tally.replace(status=_status(setup, run.tally, run.recalled))
+    tally = run.tally.replace(status=status_of(setup, run.tally, run.recalled))
     if tally.history is not None:
         tally = with_history(
             setup, tally, setup.policy.iterations(run.recalled, tally.steps), choice
@@ -249,7 +248,7 @@ def settle(setup: Setup, run: Run, stage: Stage) -> Run:
     memory = lax.cond(is_unsettled(run, stage), stage.settle, lambda old, _: old, *inputs)
     tally = run.tally
     if setup.agreement is not None:  # The end of an attempt is booked here.
-        tally = tally.replace(status=_status(setup, tally, memory))
+        tally = tally.replace(status=status_of(setup, tally, memory))
     return run.replace(tally=tally, memory=stored(memory))
 
 
@@ -302,53 +301,3 @@ def view(setup: Setup, run: Run, *place: Any) -> Search:
         return search
     left = jnp.maximum(1 - search.progress / _SLACK_SHARE, 0)
     return search.replace(slack=tally.first_violation * left**_SLACK_POWER)
-
-
-def _is_reached(setup: Setup, score: Score) -> Array:
-    reached = (score.value <= setup.target) & (score.value < jnp.inf)
-    return reached if score.violation is None else reached & (score.violation == 0)
-
-
-def _status(setup: Setup, tally: Tally, memory: Any) -> Array:
-    reached, stalled = (
-        _is_reached(setup, tally.best),
-        tally.nfev - tally.improved_at >= setup.patience,
-    )
-    if (confirmation := tally.confirmation) is not None:
-        confirmed = (confirmation.tried >= setup.confirming_evals) & (confirmation.count > 0)
-        reached = confirmed & _is_reached(setup, confirmation.mean)
-        stalled = confirmed & (tally.nfev - tally.improved_at >= setup.patience)
-    if setup.x0 is not None:
-        all_tried = tally.n_proposed >= setup.x0.shape[1]
-        reached, stalled = reached & all_tried, stalled & all_tried
-    minima = setup.policy.minima(memory)
-    agreed = (
-        minima is not None
-        and setup.agreement is not None
-        and minima.are_agreed(tally.best, setup.agreement)
-    )
-    status = jnp.int32(Status.RUNNING)
-    for reason, holds in (
-        (Status.EXHAUSTED, tally.idle is not None and tally.idle >= _MOST_IDLE_STEPS),
-        (Status.PATIENCE, stalled),
-        (Status.AGREEMENT, agreed),
-        (Status.MAX_EVALS, tally.nfev >= setup.max_evals),
-        (Status.TARGET, reached),
-        (Status.REFUSED, setup.policy.refuses(memory)),
-    ):
-        status = jnp.where(holds, int(reason), status)
-    return status
-
-
-def _is_valid(setup: Setup) -> Array:
-    box = setup.box
-    whole = jnp.zeros(box.least.shape, bool) if box.integral is None else box.integral
-    overflows, inexact, coarse = precision_faults(
-        box.least, box.most, whole, box.dtype, setup.is_open
-    )
-    valid = ((box.least <= box.most) & ~(overflows | inexact | coarse)).all() & setup.valid
-    if setup.x0 is not None:
-        valid &= (box.snap(jnp.clip(setup.x0, box.least, box.most)) == setup.x0).all()
-    if setup.chart is not None:
-        valid &= jnp.isfinite(setup.chart.inner.width).all()
-    return valid & (setup.max_evals > 0) & (setup.patience > 0) & ~jnp.isnan(setup.target)

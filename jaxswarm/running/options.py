@@ -135,7 +135,7 @@ class Options:
             (not self.jit and self.gradient is True, "gradient=True needs JAX; drop jit=False"),
             (
                 self.vectorized and (self.asynchronous or self.eval_timeout),
-                "vectorized=True makes one call in this process, so it cannot be asynchronous or timed",
+                "vectorized=True calls fun here, so it takes no asynchronous or eval_timeout",
             ),
             (self.resume and self.checkpoint is None, "resume=True needs a checkpoint path"),
         ):

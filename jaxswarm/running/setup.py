@@ -92,7 +92,8 @@ def completed(setup: Setup, options: Options, known: Known | None) -> Setup:
         raise ValueError(f"record=True needs a concrete max_evals of at most {MOST_RECORDED:,}")
     setup = setup.replace(known=known)
     setup = setup.replace(record_size=int(setup.max_evals) + setup.n_known if options.record else 0)
-    if options.loss is not None or not _is_dear(setup):
+    needs_descents = options.loss or setup.n_minima or setup.agreement is not None
+    if needs_descents or not _is_dear(setup):
         return setup
     return setup.showing(
         dear=True, **{"wide steps": resolve_policy(options.policy).n_particles is not None}
@@ -194,8 +195,9 @@ def _read_starts(options: Options, limits: Limits, box: Box) -> Any:
     whole = True if box.integral is None else ~box.integral | (points == np.round(points))
     for place in map(tuple, np.argwhere(~(inside & whole))[:1]):
         value, low, high = (array[place] for array in np.broadcast_arrays(points, lower, upper))
+        row = f" in row {place[0]}" * (len(place) > 2)
         raise ValueError(
-            f"x0 has {layout.describe(place[-2])} = {value}{f' in row {place[0]}' * (len(place) > 2)}, "
+            f"x0 has {layout.describe(place[-2])} = {value}{row}, "
             f"which must be {'a whole number in' if inside[place] else 'inside'} its bounds "
             f"({low}, {high})"
         )

@@ -45,7 +45,7 @@ def first_run(setup: Setup, row: int = 0, run: int = 0, earlier: Tally | None = 
 
 
 def regrown(setup: Setup, run: Run) -> Run:
-    """A search under a setup that has learned of sizes or noise, with the memory that this needs."""
+    """A search under a setup that has learned of sizes or noise, with the memory that needs."""
     fresh = jax.device_get(first_run(setup))
     shapes, old = {name: a.shape for name, a in named_leaves(fresh).items()}, named_leaves(run)
     kept = {name: leaf for name, leaf in old.items() if shapes.get(name) == leaf.shape}
