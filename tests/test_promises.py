@@ -21,6 +21,7 @@ from trials import (
     Terrain,
     assert_same,
     bowl,
+    first_points,
     landscape,
     rippled,
     search_python,
@@ -252,12 +253,16 @@ def test_7_origins_and_offsets_change_neither_the_opening_nor_the_answer(policy)
     # The default's differences and its controller's view depend on how far values are from 0.
     same_for = 4 * policy.n_points if policy.uses_gradient else 120
     for seed in range(10):
-        plain = Logged(bowl)
-        moved = Logged(lambda x: 37 * bowl((x - origin) / unit) - 1e4)
-        search_python(policy, plain, x0=np.zeros(D), seed=seed, max_evals=120)
-        search_python(policy, moved, moved_box, x0=origin, seed=seed, max_evals=120)
-        points = (moved.points - origin) / unit
-        np.testing.assert_allclose(points[:same_for], plain.points[:same_for], atol=1e-6)
+        options = {"policy": policy, "seed": seed, "max_evals": 1000}
+        plain = first_points(bowl, BOX, same_for, x0=np.zeros(D), **options)
+        moved = first_points(
+            lambda x: 37 * bowl((x - origin) / unit) - 1e4,
+            moved_box,
+            same_for,
+            x0=origin,
+            **options,
+        )
+        np.testing.assert_allclose((moved - origin) / unit, plain, atol=1e-6)
     terrains = [Terrain(centre=CENTRE + 64, offset=-1e4)] * RUNS
     assert abs(search_rows(policy, terrains, BOX + 64).x - 64 - CENTRE).max() < 0.01
 
@@ -337,7 +342,7 @@ def test_13_the_state_does_not_grow_with_the_budget(policy):
         start = functools.partial(jaxswarm.init, BOX, policy=policy, max_evals=max_evals)
         return [leaf.shape for leaf in jax.tree.leaves(jax.eval_shape(start))]
 
-    assert shapes(100) == shapes(10**9)
+    assert shapes(1000) == shapes(10**9)
 
 
 def test_14_a_saved_policy_searches_as_the_original(policy, tmp_path):

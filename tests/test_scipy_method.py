@@ -174,7 +174,9 @@ def test_a_minimum_far_beyond_an_open_side_is_found(bounds):
     np.testing.assert_allclose(found.x, reference.x, atol=1e-4)
     assert (found.success, found.fun) == (True, min(fun.values))
     assert found.nfev == len(fun.points) == 12_000
-    assert counts == list(range(PSO.size, 12_001, PSO.size))
+    # Repeats cost nothing, so a step may count for less than its swarm.
+    assert (counts[-1], np.diff([0, *counts]).max()) == (12_000, PSO.size)
+    assert np.diff(counts).min() > 0
 
 
 def test_a_feasible_region_outside_the_first_box_is_found():

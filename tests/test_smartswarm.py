@@ -73,14 +73,12 @@ def numpy_swarm(x, v, steer):
 
 
 def visited_by(policy):
-    visited = []
-
-    def record(points):
-        visited.append(points.copy())
-        return bumpy(points)
-
-    options = {"max_evals": N * (1 + STEPS), "jit": False, "vectorized": True}
-    assert jaxswarm.minimize(record, BOUNDS, policy=policy, **options).nit == ITERATIONS
+    visited, state = [], jaxswarm.init(BOUNDS, policy=policy, max_evals=N * (1 + STEPS))
+    while not state.done:
+        points, state = jaxswarm.ask(state)
+        visited.append(points)
+        state = jaxswarm.tell(state, bumpy(points))
+    assert jaxswarm.result(state).nit == ITERATIONS
     return np.array(visited)
 
 

@@ -101,3 +101,12 @@ def assert_same(first, second):
 def alone(move):
     """A Portfolio of one move, which compiles in half the time."""
     return jaxswarm.Portfolio(moves=(move,), controller="schedule", schedule=(move,))
+
+
+def first_points(fun, bounds, count, **options):
+    """Those that a policy proposes, with the repeats that `minimize` would not call."""
+    state, proposed = jaxswarm.init(bounds, **options), []
+    while len(proposed) < count and not state.done:
+        points, state = jaxswarm.ask(state)
+        state, proposed = jaxswarm.tell(state, fun(points)), [*proposed, *points]
+    return np.array(proposed[:count])
