@@ -32,20 +32,25 @@ class Habits(NamedTuple):
     shrink: Any = 0.6  # and over the radius, after a failure.
     fastest_shrink: Any = 0.3
     near_radii: Any = 3.0  # It shrinks slowly until a linear model's points are this near.
-    gap_after: Any = 2.0  # Failures in a row.
+    gap_after: Any = 1.0  # Failures in a row.
     gap_daring: Any = 5.0
     daring: Any = 0.1
     survey_odds: Any = 0.3  # At first, for a model that predicts nothing; they fall to 0
     survey_share: Any = 0.5  # by this share of the budget.
     survey_daring: Any = 1.0
-    metric_rate: Any = 0.15
+    metric_rate: Any = 0.8  # Over the dimension.
     stall_radius: Any = 1e-3  # Below it, an attempt with a poor model gives way to another.
 
 
 HABITS = Habits()
 # Problems with integers or labels are mostly rough, so it pays to stay wide for longer.
 MIXED_HABITS = Habits(
-    shrink=0.92, fastest_shrink=0.85, survey_odds=1.5, survey_share=0.7, survey_daring=2.5
+    gap_after=2.0,
+    shrink=0.92,
+    fastest_shrink=0.85,
+    survey_odds=1.5,
+    survey_share=0.7,
+    survey_daring=2.5,
 )
 
 
@@ -301,7 +306,12 @@ def proposed(
             value,
         )
     shared = (
-        _adapted(region.metric, spread, model, _habits(search).metric_rate * (n_known > 2 * free)),
+        _adapted(
+            region.metric,
+            spread,
+            model,
+            _habits(search).metric_rate / box.dimension * (n_known > 2 * free),
+        ),
         sparse.astype(box.dtype),
         model.misfit,
         centre[:, 0],
