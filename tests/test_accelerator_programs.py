@@ -99,6 +99,13 @@ def test_a_batch_with_every_option(policy, lowered, tmp_path):
     assert faults("".join(lowered.values())) == set()
 
 
+def test_a_fit_and_a_small_budget(lowered):
+    options = {"runs": 2, "dtype": jnp.float32}
+    jaxswarm.minimize_batch(bowl, BOX, gradient=False, max_evals=100, **options)
+    jaxswarm.least_squares(lambda x: x**2 - 1, BOX, **options)
+    assert faults("".join(lowered.values())) == set()
+
+
 @pytest.mark.parametrize("policy", TRAINED)
 def test_the_training_step(policy, lowered):
     jaxswarm.train(

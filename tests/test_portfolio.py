@@ -98,7 +98,9 @@ def test_the_trained_controller_beats_untrained_weights_on_a_short_budget():
         errors = jaxswarm.minimize_batch(task.fun, task.bounds, **options, **task.options).fun
         return np.log10(np.maximum(np.asarray(errors), 1e-8))
 
-    gain = decades(Portfolio()) - decades("portfolio")
+    trained = jaxswarm.load_policy("portfolio")  # With the moves that the network picks among.
+    trained = trained.replace(moves=tuple(m for m in trained.moves if m in trained.outputs))
+    gain = decades(trained.replace(params=None)) - decades(trained)
     assert gain.mean() > 3 * gain.std() / len(gain) ** 0.5
 
 

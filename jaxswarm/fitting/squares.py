@@ -89,6 +89,11 @@ def fitted(
         x = join([xp.reshape(leaf, (len(rows), -1)) for leaf in jax.tree.leaves(found.x)])
         errors = errors_of(job, x, rows, readings, absolute)
         errors = jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), errors)
+        if found.fun_stderr is not None:  # Slopes of a model that is itself noisy mean nothing.
+            blank = xp.where(found.fun_stderr > 0, np.nan, 0).astype(errors.stderr.dtype)[..., None]
+            errors = errors._replace(
+                stderr=errors.stderr + blank, covariance=errors.covariance + blank[..., None]
+            )
         status = found.status
         if options.skipped is not None:
             status = xp.where(

@@ -22,7 +22,7 @@ from jaxswarm.running.state import Known, Row, Setup
 
 MOST_HISTORY, MOST_MINIMA = 1_000_000, 1000
 _EVALS, _FIT_EVALS = 1000, 4000  # The default budget for each variable.
-_DEAR_EVALS, _ALWAYS_DEAR = 100, 500  # For each variable, and in all.
+_DEAR_EVALS, _DEAR_RANGE = 100, (500, 1200)  # For each variable, and the least and most in all.
 MOST_RECORDED = 10_000_000
 _DEFAULT_HISTORY = 10_000
 
@@ -107,7 +107,7 @@ def _is_dear(setup: Setup) -> bool:
         return False
     if is_traced(setup.max_evals) or dimension > model.MOST_DIMENSIONS or knows_the_way:
         return False
-    return bool(setup.max_evals <= max(_DEAR_EVALS * dimension, _ALWAYS_DEAR))
+    return bool(setup.max_evals <= np.clip(_DEAR_EVALS * dimension, *_DEAR_RANGE))
 
 
 def _without_skipped(rows: Any, rank: int, skipped: Any) -> Any:
