@@ -1,4 +1,4 @@
-"""Global optimisation with particle swarms that learn."""
+"""Global optimisation that learns which method to use."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

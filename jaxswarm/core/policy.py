@@ -76,6 +76,11 @@ class Search(struct.PyTreeNode):
         return "gradient" in self.shows
 
     @property
+    def counts_starts(self) -> bool:
+        """Whether it matters where every attempt ends, and not only the best."""
+        return self.wants_agreement or self.n_minima > 0
+
+    @property
     def progress(self) -> Array:
         """The share of the budget that is spent."""
         return self.nfev.astype(self.box.dtype) / self.max_evals.astype(self.box.dtype)

@@ -1,4 +1,4 @@
-"""Brings the contents of a format 1 file to format 2. Only data changes; no old code is kept."""
+"""Brings an older file to the current format. Only data changes; no old code is kept."""
 
 from __future__ import annotations
 
@@ -51,16 +51,27 @@ _USERS = {
 _EQUALITY_TOLERANCE, _ROUNDINGS = 1e-4, 4
 
 
-def upgrade_fields(cls: type, fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a saved object, with what format 1 left to the code."""
-    if not _is_portfolio(cls):
+def upgrade_fields(cls: type, fields: dict[str, Any], version: int) -> dict[str, Any]:
+    """The fields of a saved object, with what its format left to the code."""
+    if version > 2 or not _is_portfolio(cls):
+        return fields
+    # That schedule overruled the network, which nothing does now.
+    fields = {name: value for name, value in fields.items() if name != "integer_schedule"}
+    fields |= {"opening_swarms": 4, "hidden": (64, 64)}
+    if version == 2:
         return fields
     subjects = {"@": _MOVES, "#": _REPORTS}
     inputs = [name[:-1] + each for name in _INPUTS for each in subjects.get(name[-1], name[-1:])]
     return fields | _CONSTANTS | {"inputs": tuple(inputs), "outputs": _MOVES}
 
 
-def upgrade_contents(kind: str, contents: Any) -> Any:
+def upgrade_contents(kind: str, contents: Any, version: int) -> Any:
+    if version <= 2 and kind == "training checkpoint":
+        contents["identity"]["ppo"]["thrift"] = 0.0
+    return _from_format_1(kind, contents) if version == 1 else contents
+
+
+def _from_format_1(kind: str, contents: Any) -> Any:
     if kind in ("search checkpoint", "batch checkpoint"):
         contents = _checkpoint(contents)
     if kind == "search checkpoint":

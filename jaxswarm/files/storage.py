@@ -21,7 +21,7 @@ import safetensors.numpy
 from jaxswarm.core.policy import Storable
 from jaxswarm.files import migrations
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PathLike = str | os.PathLike[str]
 
 
@@ -90,7 +90,7 @@ def load_tree(path: PathLike, kind: str) -> Any:
         raise ValueError(f"{path} holds a {error}; import or define that class first") from None
     except TypeError as error:
         raise ValueError(f"{path} does not fit the class as it is defined now: {error}") from None
-    return migrations.upgrade_contents(kind, contents) if version == 1 else contents
+    return migrations.upgrade_contents(kind, contents, version)
 
 
 def _checksum(header: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -> str:
@@ -132,7 +132,7 @@ def _decode(node: Any, arrays: Mapping[str, np.ndarray], version: int) -> Any:
             return arrays[name][()]
         case {"class": name, "fields": fields}:
             cls, fields = Storable.classes[name], decode(fields)
-            return cls(**migrations.upgrade_fields(cls, fields) if version == 1 else fields)
+            return cls(**migrations.upgrade_fields(cls, fields, version))
         case {"dict": items}:
             return {decode(key): decode(value) for key, value in items}
         case {"list": items}:

@@ -45,6 +45,7 @@ def rewards_of(
     tolerance: float | None,
     haste: float,
     late: bool = False,
+    thrift: float = 0.0,
 ) -> Rewards:
     """The policy's own rewards, or else the decades that the error fell after each decision."""
     errors = log_errors(rollouts, optimum, tolerance)
@@ -60,6 +61,9 @@ def rewards_of(
         )
         weight = np.where(rollouts.valid, 1 + haste * (1 - rollouts.progress), 0)
         reward = left * np.diff(weight, append=0)
+    if thrift:
+        spent = np.where(rollouts.valid, rollouts.progress, rollouts.spent[:, None])
+        reward -= thrift * np.diff(np.log10(np.column_stack([spent, rollouts.spent])))
     # How the other rollouts fare tells the critic how hard this problem is.
     others = mean_of_others(errors, np.ones_like(errors, bool), alone=errors[:, :1])
     hints = [

@@ -14,11 +14,12 @@ import numpy as np
 from jaxswarm.core.learned import LearnedPolicy
 from jaxswarm.learning.rollouts import Rollouts, roll_out
 from jaxswarm.problem import precision
+from jaxswarm.problem.losses import Loss
 from jaxswarm.problem.workers import core_count
 from jaxswarm.running import geometry
 from jaxswarm.running.job import Job, make_job
 from jaxswarm.running.options import Options
-from jaxswarm.running.programs import program_for
+from jaxswarm.running.programs import compiled_for, program_for
 from jaxswarm.running.result import Status
 
 MOST_BYTES = 2**32  # Of one iteration's records.
@@ -29,7 +30,8 @@ class Task:
     """Problems to train on, as `minimize_batch` takes them: one for each mapped row.
 
     Attributes:
-        options: More keywords of `minimize`, such as `max_evals` or `constraints`.
+        options: More keywords of `minimize`, such as `max_evals` or `constraints`. With a `loss`,
+            they are those of `least_squares`, and `fun` returns residuals.
         optimum: The least value, if known. It shapes the reward; the policy never sees it.
         tolerance: The error at which a problem counts as solved.
         rows: Which rows to search; all unless given.
@@ -54,9 +56,15 @@ class Task:
         if self.tolerance is not None and not 0 < self.tolerance < math.inf:
             raise ValueError(f"tolerance must be positive and finite, not {self.tolerance!r}")
 
-    def job(self, policy: LearnedPolicy, seed: int) -> Job:
+    def job(self, policy: LearnedPolicy, seed: int, crosschecks: bool = True) -> Job:
         sized = policy.replace(n_particles=self.n_particles or policy.n_particles)
         options: dict[str, Any] = ({} if self.float64 else {"dtype": np.float32}) | self.options
+        options["crosschecks"] = crosschecks
+        if options.get("loss") is not None:
+            options["loss"] = Loss(options["loss"], options.pop("f_scale", 1.0))
+            options.setdefault("agreement", "auto")
+        elif "f_scale" in options:
+            raise ValueError("f_scale needs a loss")
         read = Options(policy=sized, args=self.args, in_axes=self.in_axes, seed=seed, **options)
         return make_job(self.fun, self.bounds, read)
 
@@ -69,7 +77,9 @@ class Episode(NamedTuple):
     rollouts: Rollouts
 
 
-def gather(policy: LearnedPolicy, tasks: Iterable[Task], rollouts: int, seed: int) -> list[Episode]:
+def gather(
+    policy: LearnedPolicy, tasks: Iterable[Task], rollouts: int, seed: int, crosschecks: bool = True
+) -> list[Episode]:
     """Searches each problem `rollouts` times, a problem a core."""
     in_turn = geometry.is_cpu(precision.default_device())
     runs = np.arange(rollouts, dtype=np.int32)
@@ -80,24 +90,23 @@ def gather(policy: LearnedPolicy, tasks: Iterable[Task], rollouts: int, seed: in
         for task in tasks:
             if not isinstance(task, Task):
                 raise TypeError(f"family must return Tasks, not {type(task).__name__}")
-            job = task.job(policy, seed)
+            job = task.job(policy, seed, crosschecks)
             x64 = job.setup.box.dtype == np.float64
             with job.running():
                 capacity = _capacity(job.setup)
-                for row in range(job.arguments.n_rows or 1) if task.rows is None else task.rows:
+                for row in range(job.n_rows or 1) if task.rows is None else task.rows:
                     data = {i: np.asarray(rows[row]) for i, rows in job.arguments.rows.items()}
-                    inputs = job.setup, job.objective, data, np.int32(len(queued)), runs
+                    inputs = job.setup_of(row), job.objective, data, np.int32(len(queued)), runs
                     program = program_for(
                         roll_out, *inputs, alone=True, capacity=capacity, in_turn=in_turn
                     )
-                    lowered = program.lower(*inputs)
-                    held += _bytes(lowered.out_info)
+                    compiled = compiled_for(program, "training", *inputs)  # Once, not in threads.
+                    held += _bytes(compiled.out_info)
                     if held > MOST_BYTES:
                         raise ValueError(
                             f"an iteration's decisions would take over {MOST_BYTES >> 30} GiB; "
                             "lower max_evals, problems or rollouts"
                         )
-                    compiled = lowered.compile()  # Here, not in the threads, so that it is once.
                     queued.append((task, pool.submit(_call, compiled, inputs, x64)))
         return [Episode(task, future.result()) for task, future in queued]
     finally:

@@ -97,7 +97,7 @@ def _samples(
     parts, errors, rewards = [], [], []
     for task, rollouts in episodes:
         reward, hints, error = advantages.rewards_of(
-            rollouts, task.optimum, task.tolerance, ppo.haste, ppo.late_reward
+            rollouts, task.optimum, task.tolerance, ppo.haste, ppo.late_reward, ppo.thrift
         )
         valid = np.broadcast_to(rollouts.valid[..., None], reward.shape)
         observation, hints = rollouts.observation[valid].astype(np.float32), hints[valid]

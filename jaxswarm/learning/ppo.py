@@ -31,6 +31,8 @@ class PPO:
             the start of the budget than at its end.
         late_reward: For those too: pays the same sum for the error left, not for each gain, so
             that a poor critic does not favour moves whose gains come soonest.
+        thrift: For those too: the decades of error that ten times the evaluations cost, where a
+            search can stop early.
         epochs, minibatch: Passes over an iteration's decisions, and decisions a gradient step.
         max_samples: The most decisions that an iteration learns from, drawn at random.
         max_gradient: The norm at which the actor's gradient, and the critic's, is clipped.
@@ -50,6 +52,7 @@ class PPO:
     compare_rollouts: bool = True
     haste: float = 0.5
     late_reward: bool = False
+    thrift: float = 0.0
     epochs: int = 3
     minibatch: int = 1024
     max_samples: int = 2**17

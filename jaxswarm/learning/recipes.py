@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxswarm.files.policies import load_policy
 from jaxswarm.learning import smartswarm_recipes
 from jaxswarm.learning.experience import Task
 from jaxswarm.learning.families import Kind, draw_task
 from jaxswarm.learning.ppo import PPO
 from jaxswarm.objectives import rastrigin
-from jaxswarm.policies import Portfolio, TopologySwitch
+from jaxswarm.policies import WEIGHTS, Portfolio, TopologySwitch
+from jaxswarm.policies.portfolio.controller import DEFAULT_MOVES
 
 
 def plain_rastrigin(dimension: int, problems: int) -> Task:
@@ -40,8 +43,60 @@ def _topology_problems(rng: np.random.Generator) -> list[Task]:
     return [plain_rastrigin(30, 16), plain_rastrigin(10, 1), *generated]
 
 
+# The first weights never saw these moves and features, so training needs a hint of where to look.
+# Each score is added to a move's if the feature is on.
+_HEAD_STARTS = {
+    "usable: least squares": {"least squares": 8},
+    "usable: sqp": {"sqp": 5.5, "exchange": 3, "model": 5},
+    "usable: exchange": {"exchange": 7},
+    "dear": {"model": 10, "exchange": -3},
+    "has noise": {"model": 13},
+    "has equalities": {"model": -7, "sqp": 1},
+    "counts starts": {"multistart": 3},
+}
+_HIDDEN = (128, 128)
+
+
+def _starting_portfolio() -> Portfolio:
+    """The weights of release 0.1, widened to every move and feature, and with idle new units."""
+    old = load_policy(WEIGHTS / "portfolio-0.1.safetensors").replace(moves=DEFAULT_MOVES).widened()
+    policy = old.replace(hidden=_HIDDEN, further_lean=0.0, opening_swarms=2)
+    params = jax.tree.map(np.array, policy.initial_params(0))
+    for name, layer in old.params.items():
+        rows, columns = layer["kernel"].shape
+        params[name]["kernel"][:, :columns] = 0
+        params[name]["kernel"][:rows, :columns] = layer["kernel"]
+        params[name]["bias"][:columns] = layer["bias"]
+    last = params[f"Dense_{len(_HIDDEN)}"]
+    hops, descent = map(policy.outputs.index, ("hops", "descent"))
+    for leaf in last.values():
+        leaf[..., hops] = leaf[..., descent]
+    for unit, (feature, scores) in enumerate(_HEAD_STARTS.items(), old.hidden[0]):
+        # One new unit of each layer passes the feature on.
+        for layer, source in ("Dense_0", policy.inputs.index(feature)), ("Dense_1", unit):
+            params[layer]["kernel"][:, unit] = 0
+            params[layer]["kernel"][source, unit] = 2
+        for move, score in scores.items():
+            last["kernel"][unit, policy.outputs.index(move)] = score
+    return policy.replace(params=params)
+
+
+_PORTFOLIO = _starting_portfolio()
 RECIPES: dict[str, dict[str, Any]] = {
-    "portfolio": {"policy": Portfolio(), "iterations": 460, "problems": 96, "rollouts": 3},
+    "portfolio": {
+        "policy": _PORTFOLIO,
+        "iterations": 440,
+        "problems": 480,
+        "rollouts": 3,
+        "ppo": PPO.for_policy(
+            _PORTFOLIO,
+            gae_lambda=0.75,
+            epochs=3,
+            minibatch=1024,
+            learning_rate=8e-4,
+            entropy_weight=0.02,
+        ),
+    },
     "smartswarm": smartswarm_recipes.SHIPPED,
     "topology": {
         "policy": TopologySwitch(),

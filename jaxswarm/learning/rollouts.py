@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxswarm.core.policy import Decision
 from jaxswarm.core.score import Score
 from jaxswarm.problem.traced import TracedObjective
 from jaxswarm.running import loop
@@ -26,6 +27,7 @@ class Rollouts(NamedTuple):
     valid: Any
     final: Any
     found_at: Any  # The share of the budget spent when the best point was found.
+    spent: Any  # And in all.
     status: Any
 
 
@@ -47,37 +49,54 @@ def roll_out(
 ) -> Rollouts:
     """One search for each entry of `runs`, with room for `capacity` decisions."""
 
+    evaluate = functools.partial(objective.evaluate, data)
+
+    def attained(run: Run) -> Array:
+        if "noise" not in setup.shows:
+            return _feasible_value(run.tally.best)
+        # One key for all rollouts, so that luck earns nothing.
+        x = loop.estimated(setup, run)
+        return _feasible_value(evaluate(x, False).score(setup.tolerance, jnp.ones(1, bool))[0])
+
     @jax.jit
-    def step(run: Run) -> tuple[Run, Array, tuple[Any, ...]]:
-        run, decision = loop.step(setup, run, functools.partial(objective.evaluate, data))
+    def step(run: Run) -> tuple[Run, Decision]:
+        run, decision = loop.step(setup, run, evaluate)
         if decision is None:
             raise TypeError("policy.tell must return a Decision for the policy to be trained")
+        return run, decision
+
+    def record_of(run: Run, decision: Decision) -> tuple[Any, ...]:
         record = (decision.observation, decision.action, decision.reward)
         if decision.observation.ndim == 1:
             record = jax.tree.map(lambda leaf: leaf[None], record)
-        progress = run.tally.nfev / setup.max_evals
-        return run, decision.made, (*record, _feasible_value(run.tally.best), progress)
+        return *record, attained(run), run.tally.nfev / setup.max_evals
 
-    def record_step(carry: Any) -> Any:
+    def zeros(shapes: Any, *leading: int) -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros((*leading, *leaf.shape), leaf.dtype), shapes)
+
+    def to_next_decision(carry: Any) -> Any:
         run, count, records = carry
-        run, made, record = step(run)
-        # A step without a decision writes where the next decision will.
+        run, decision = lax.while_loop(
+            lambda state: ~state[1].made & (state[0].tally.status == 0),
+            lambda state: step(state[0]),
+            (run, zeros(step.eval_shape(run)[1])),
+        )
+        record = record_of(run, decision)
         records = jax.tree.map(lambda rows, row: rows.at[count].set(row), records, record)
-        return run, jnp.minimum(count + made, capacity), records
+        return run, jnp.minimum(count + decision.made, capacity), records
 
     def one(index: Array) -> Rollouts:
         run = loop.start(setup, problem, index)
-        blank = jax.tree.map(
-            lambda leaf: jnp.zeros((capacity + 1, *leaf.shape), leaf.dtype), step.eval_shape(run)[2]
-        )
+        blank = zeros(jax.eval_shape(record_of, *step.eval_shape(run)), capacity + 1)
         run, count, records = lax.while_loop(
-            lambda carry: carry[0].tally.status == 0, record_step, (run, jnp.int32(0), blank)
+            lambda carry: carry[0].tally.status == 0, to_next_decision, (run, jnp.int32(0), blank)
         )
         return Rollouts(
             *jax.tree.map(lambda leaf: leaf[:capacity], records),  # type: ignore[misc]
             valid=jnp.arange(capacity) < count,
-            final=_feasible_value(run.tally.best),
+            final=attained(run),
             found_at=run.tally.improved_at / setup.max_evals,
+            spent=run.tally.nfev / setup.max_evals,
             status=run.tally.status,
         )
 

@@ -18,7 +18,7 @@ from jaxswarm.files.leaves import named_leaves, restore_leaves
 from jaxswarm.files.policies import is_shipped_name, resolve_policy
 from jaxswarm.files.storage import PathLike, remove_partial_writes, write_atomically
 from jaxswarm.learning.experience import Family, Task, gather
-from jaxswarm.learning.families import general_family
+from jaxswarm.learning.families import KINDS, general_family
 from jaxswarm.learning.learner import Learner, learn, new_learner
 from jaxswarm.learning.ppo import PPO
 from jaxswarm.problem import precision
@@ -49,6 +49,8 @@ def train(
     *,
     args: Any = (),
     in_axes: Any = None,
+    loss: str | None = None,
+    f_scale: float = 1.0,
     optimum: float | None = None,
     tolerance: float | None = None,
     family: Family | None = None,
@@ -69,6 +71,8 @@ def train(
         policy: A `LearnedPolicy`, or a name or path. Training starts from its weights.
         fun, bounds, args, in_axes: The problems, as in `minimize_batch`. Without `fun` and
             `family`, they are drawn from the built-in generated family.
+        loss, f_scale: With a loss, such as "linear", the problems are fits: `fun` returns
+            residuals, as in `least_squares`.
         optimum: The least value of `fun`, if known. It shapes the reward and nothing else.
         tolerance: The error below which there is no more reward.
         family: Instead of `fun`: takes a NumPy generator, and returns an iteration's `Task`s.
@@ -88,6 +92,7 @@ def train(
     if not isinstance(policy, LearnedPolicy):
         raise TypeError(f"policy must be one that learns; {type(policy).__name__} has no weights")
     Options.of("train", options)
+    options |= {} if loss is None else {"loss": loss, "f_scale": f_scale}
     iterations, problems, rollouts = (
         int(read_count(count, name, 0, 1_000_000))
         for name, count in {
@@ -102,13 +107,17 @@ def train(
         raise ValueError("resume=True needs a checkpoint path")
     if log is not None and checkpoint and Path(log).resolve() == Path(checkpoint).resolve():
         raise ValueError("log and checkpoint are the same file")
-    ppo, words = ppo or PPO.for_policy(policy), read_seed(seed)[0].tolist()
+    # A later release may have other defaults, too.
+    ppo = ppo or (PPO(**saved["identity"]["ppo"]) if saved else PPO.for_policy(policy))
+    words = read_seed(seed)[0].tolist()
     call = {"policy": policy, "seed": words, "ppo": vars(ppo), "sizes": [problems, rollouts]}
     job = None
     if fun is None:
         if options or jax.tree.leaves((bounds, args, optimum, tolerance)):
             raise ValueError("bounds, args, optimum, tolerance and search options need fun")
-        family = family or general_family(problems)
+        family = family or general_family(
+            problems, [kind for kind in KINDS if policy.keeps_minima or not kind.agreement]
+        )
     elif family is not None or bounds is None:
         raise ValueError("pass fun with bounds, or else family")
     else:
@@ -116,9 +125,9 @@ def train(
             # Format 1 names no precision, as it followed JAX's.
             options["dtype"] = saved["identity"].get("precision", precision.jax_dtype())
         task = Task(fun, bounds, args, in_axes, options, optimum, tolerance)
-        family = _rows_of(task, problems)
-        job = task.job(policy, 0) if file.path else None
-        call |= _identity_of(task, job) if job else {}
+        job = task.job(policy, 0)
+        family = _rows_of(task, job.n_rows or 1, problems)
+        call |= _identity_of(task, job) if file.path else {}
 
     if log is not None and saved is None and Path(log).exists():
         raise ValueError(f"log {log} exists; delete it or give another path")
@@ -129,7 +138,7 @@ def train(
     if saved is not None:
         file.refuse_differences(saved["identity"], call)
         run = _Run.restore(saved, ppo, checkpoint)
-    witness = _checked_witness(job, file) if job else None
+    witness = _checked_witness(job, file) if job and file.path else None
 
     saving = file.saving(lambda: {"identity": call, "witness": witness} | run.contents())
     with saving, progress_bar(progress, iterations, "iterations", len(run.log)) as bar:
@@ -137,7 +146,8 @@ def train(
             remove_partial_writes(log)
         for iteration in range(len(run.log), iterations):
             rng = np.random.default_rng([*words, iteration])
-            episodes = gather(run.policy, family(rng), rollouts, int(rng.integers(2**63)))
+            tasks = family(rng)
+            episodes = gather(run.policy, tasks, rollouts, int(rng.integers(2**63)), not run.log)
             if not episodes:
                 raise ValueError("family returned no problems")
             n_observed = episodes[0].rollouts.observation.shape[-1]
@@ -178,9 +188,7 @@ class _Run:
         return cls(saved["policy"], learner, saved["log"], saved["n_observed"])
 
 
-def _rows_of(task: Task, count: int) -> Family:
-    n_rows = read_arguments(task.args, task.in_axes, None).n_rows or 1
-
+def _rows_of(task: Task, n_rows: int, count: int) -> Family:
     def draw(rng: np.random.Generator) -> list[Task]:
         return [dataclasses.replace(task, rows=rng.choice(n_rows, count, replace=count > n_rows))]
 
@@ -189,7 +197,7 @@ def _rows_of(task: Task, count: int) -> Family:
 
 def _identity_of(task: Task, job: Job) -> dict[str, Any]:
     rows = read_arguments(task.args, task.in_axes, None).rows
-    arrays = [*read_bounds(task.bounds)[1:3], *rows.values()]
+    arrays = [*read_bounds(task.bounds, job.options.bounds_axes)[1:3], *rows.values()]
     with job.running():
         return {
             "problem": [list(map(array_digest, arrays)), task.options.get("max_evals")],

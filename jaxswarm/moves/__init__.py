@@ -28,6 +28,7 @@ MOVES: dict[str, Move] = {
         ProbeMove("probes"),
         DescentMove("descent"),
         DescentMove("multistart", anywhere=True),
+        DescentMove("hops", redraws=True),
         MarquardtMove("least squares"),
         SQPMove("sqp"),
         ExchangeMove("exchange"),

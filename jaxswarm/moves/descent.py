@@ -25,6 +25,9 @@ _FIRST_STEP = 0.05
 _GROWTH = 3  # Of the step, while the slope does not level off.
 _BLIND_BACKOFF, _BACKOFFS = 0.02, (0.05, 0.5)  # Without a gradient, and the range with one.
 _HOPS = (0.01, 0.3)  # How far from the best point a restart lands.
+_MOST_REDRAWN = 4  # Neighbouring variables, which often belong to one part of a model.
+# An explorer that pays for differences is dropped at once if it lags by this many times its gain.
+_EXPLORERS_LEAD = 10
 # Failed or idle steps in a row that end an attempt. Differences make each one dearer.
 _EXACT_PATIENCE, _INFORMED_PATIENCE, _UNINFORMED_PATIENCE = 12, 2, 5
 
@@ -68,10 +71,13 @@ class DescentMove(Move):
 
     Attributes:
         anywhere: Whether it restarts at a uniform point, or at and then near the best one.
+        redraws: Whether a restart near the best point draws a few variables anew and keeps the
+            rest, as basin hopping does (Wales and Doye, 1997). Otherwise it shakes them all.
         exact: In a mode, whether every memory that it serves takes gradients.
     """
 
     anywhere: Any = False
+    redraws: Any = False
     exact: bool | None = static(None)
 
     uses: ClassVar[frozenset[str]] = frozenset({"gradient"})
@@ -109,11 +115,12 @@ class DescentMove(Move):
         box = search.box
         # A descent leaves its own path for a better point that another move has found.
         overtaken = jnp.logical_not(self.anywhere) & (search.best.standing != old.descended_to)
-        hop = search.stream.normal("hop", search.best_x.shape, box.dtype)
-        hop *= jnp.where(overtaken, 0, common.log_uniform(search, "hop size", *_HOPS))
         stretch = Stretch.drawn(search, blind=self.anywhere)
-        near = stretch.inward(box, search.best_x) + box.width * hop
-        start = jnp.where(self.anywhere, search.sample("start", 1), near)
+        best, uniform = stretch.inward(box, search.best_x), search.sample("start", 1)
+        shake = box.width * search.stream.normal("hop", best.shape, box.dtype)
+        shaken = best + shake * common.log_uniform(search, "hop size", *_HOPS)
+        near = jnp.where(self.redraws, jnp.where(_drawn_run(search), uniform, best), shaken)
+        start = jnp.where(self.anywhere, uniform, jnp.where(overtaken, best, near))
         # Its first step is a line of no length, which evaluates the start.
         fresh = self.init(search).replace(
             x=box.confine(start),
@@ -150,7 +157,9 @@ class DescentMove(Move):
             self._is_exact(descent, search),
             descent.stretch.heard(search.box, feedback),
         )
-        tell_line = functools.partial(_tell_line, exact=exact)
+        # Starts that are counted must be followed to their ends.
+        explores = not search.counts_starts and jnp.logical_or(self.anywhere, self.redraws)
+        tell_line = functools.partial(_tell_line, exact=exact, explores=explores)
         if exact is True:
             descent, slope, ready = tell_line(descent, feedback, search)
         else:
@@ -203,8 +212,17 @@ class DescentMove(Move):
         return search.has_gradient and descent.method == _EXACT
 
 
+def _drawn_run(search: Search) -> Array:
+    """A few neighbouring variables, as a mask."""
+    dimension = search.box.dimension
+    most = np.clip(dimension / 2, 1, _MOST_REDRAWN).item()
+    count = jnp.round(common.log_uniform(search, "run length", 1, most))
+    first = search.stream.integers("run", (1,), dimension)
+    return (common.columns(dimension)[:, None] + first) % dimension < count
+
+
 def _tell_line(
-    descent: Descent, feedback: Feedback, search: Search, exact: Any
+    descent: Descent, feedback: Feedback, search: Search, exact: Any, explores: Any
 ) -> tuple[Descent, Array, Array]:
     """Moves to the best point tried if it is better, and otherwise backs off.
 
@@ -233,6 +251,7 @@ def _tell_line(
     hopeless = jnp.where(exact, descent.gain > 0, descent.method == _CENTRAL)
     idle = jnp.where(common.is_spent(gain, score.value, search), descent.idle + 1, 0)
     idle = jnp.where(stepped, idle, descent.idle)
+    lags = explores & stepped & (_EXPLORERS_LEAD * gain < score.value - search.bar)
     retry = stuck & ~hopeless
     descent = descent.replace(
         x=jnp.where(moved, x, descent.x),
@@ -247,6 +266,7 @@ def _tell_line(
         idle=idle,
         gain=gain,
         finished=(stuck & (hopeless | (descent.score.value == jnp.inf)))
+        | (lags & jnp.logical_not(exact))
         | (idle > jnp.where(exact, _EXACT_PATIENCE, _INFORMED_PATIENCE)),
     )
     return descent, slope, moved & exact

@@ -90,10 +90,10 @@ class Flock(struct.PyTreeNode):
         return search.box.confine(search.best_x + offset)
 
 
-def opening_size(search: Search) -> Array:
+def opening_size(search: Search, swarms: int = SWARMS) -> Array:
     """The evaluations before the first turn. They take in all of `x0`, which no move asked for."""
     if "dear" not in search.shows:
-        return jnp.maximum(SWARMS * search.n_points, jnp.int32(search.n_starts))
+        return jnp.maximum(swarms * search.n_points, jnp.int32(search.n_starts))
     size = jnp.maximum(
         (search.max_evals * DEAR_OPENING).astype(jnp.int32), search.box.dimension + 2
     )

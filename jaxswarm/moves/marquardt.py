@@ -61,7 +61,7 @@ class MarquardtMove(WalkMove):
 
     needs: ClassVar[frozenset[str]] = frozenset({"residuals", "few variables"})
     uses: ClassVar[frozenset[str]] = frozenset({"residual slopes"})
-    replaces: ClassVar[frozenset[str]] = frozenset({"descent", "multistart"})
+    replaces: ClassVar[frozenset[str]] = frozenset({"descent", "multistart", "hops"})
     scouted_swarms: ClassVar[int] = 2
     copy_odds: ClassVar[float] = 0.5
 

@@ -24,7 +24,7 @@ _BESIDE = (0.5, 2.5)  # The radius of a further point, over the region's.
 
 
 class Habits(NamedTuple):
-    """`benchmarks/tune_model.py` scores these. Radii are in widths of the box."""
+    """Chosen on generated problems. Radii are in widths of the box."""
 
     first_radius: Any = 0.15  # Times the root of the dimension.
     grow: Any = 1.8  # Of the radius over the step, after a step that went as predicted,

@@ -44,6 +44,12 @@ class NoisyCloudMove(Move):
     """
 
     needs: ClassVar[frozenset[str]] = frozenset({"noise"})
+    # These would chase lucky values.
+    replaces: ClassVar[frozenset[str]] = frozenset({
+        "differential", "small cloud", "medium cloud", "large cloud", "small local cloud",
+        "medium local cloud", "probes", "descent", "multistart", "hops", "least squares", "sqp",
+        "exchange",
+    })  # fmt: skip
 
     def init(self, search: Search) -> Steadied:
         nought, unscored = jnp.zeros((), search.box.dtype), search.best.worst()

@@ -53,7 +53,9 @@ class SQPMove(WalkMove):
 
     needs: ClassVar[frozenset[str]] = frozenset({"each constraint", "few variables"})
     uses: ClassVar[frozenset[str]] = frozenset({"gradient", "constraint slopes"})
-    replaces: ClassVar[frozenset[str]] = frozenset({"descent", "multistart", "least squares"})
+    replaces: ClassVar[frozenset[str]] = frozenset(
+        {"descent", "multistart", "hops", "least squares"}
+    )
     falls_back: ClassVar[bool] = True
 
     def outputs(self, source: Any) -> Array:

@@ -29,7 +29,7 @@ _PURE_QUADRATIC = 1e-9  # The least weight of the spline.
 
 
 class Kernel(NamedTuple):
-    """`benchmarks/tune_model.py` scores these."""
+    """Chosen on generated problems."""
 
     linear: Any = 10.0
     slight_spline: Any = 0.03

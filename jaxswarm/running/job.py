@@ -220,7 +220,8 @@ def _job_in(dtype: np.dtype, fun: Any, bounds: Any, options: Options) -> Job:
     if traced or is_traced(arguments.data):
         options.refuse_python()
     job = Job(options, setup, rows, functions, arguments, objective, traced)
-    if objective is not None and not is_traced((setup.box, setup.chart, objective, arguments.rows)):
+    is_concrete = not is_traced((setup.box, setup.chart, objective, arguments.rows))
+    if objective is not None and is_concrete and options.crosschecks:
         boxes = rows._replace(x0=rows.x0 if setup.is_open else None, valid=None)
 
         def points_of(row: int) -> np.ndarray:

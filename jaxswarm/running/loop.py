@@ -125,6 +125,12 @@ def propose(setup: Setup, run: Run, stage: Stage | None = None) -> Batch:
     return Batch(points, live, wants_gradient, proposal.tags, confirms)
 
 
+def estimated(setup: Setup, run: Run) -> Array:
+    """Under noise, the point that the policy thinks best."""
+    x = setup.policy.estimate(run.recalled, view(setup, run, run.tally.steps))[0]
+    return setup.box.snap(_outward(setup, x, True))
+
+
 def improvise(setup: Setup, run: Run, busy: Array, count: Array) -> Array:
     """A point outside the policy's steps, beside the `busy` ones. Each `count` gives another."""
     search = view(setup, run, count, 2)

@@ -42,7 +42,7 @@ class Options:
     max_evals: int | None = _option(None, "init", "train")
     target: float | None = _option(None, "init", "train")
     patience: int | None = _option(None, "init", "train", "sweep")
-    agreement: int | str | None = _option(None, "init")
+    agreement: int | str | None = _option(None, "init", "train")
     minima: int | None = _option(None, "init")
     x0: Any = _option(None, "init", "train")
     known: Any = _option(None, "init")
@@ -68,8 +68,8 @@ class Options:
     checkpoint: Any = _option(None)
     resume: bool = _option(False)
     in_axes: Any = _only(None, *_BATCHES)
-    bounds_axes: Any = _only(None, *_BATCHES)
-    x0_axes: Any = _only("auto", *_BATCHES)
+    bounds_axes: Any = _only(None, "train", *_BATCHES)
+    x0_axes: Any = _only("auto", "train", *_BATCHES)
     runs: int | None = _only(None, *_BATCHES)
     devices: Any = _only(None, *_BATCHES)
     # What a fit adds: how its residuals count, the evaluations that its errors need afterwards,
@@ -77,6 +77,7 @@ class Options:
     loss: Loss | None = _only(None)
     reserved_evals: int = _only(0)
     skipped: Any = _only(None)
+    crosschecks: bool = _only(True)  # Training checks its first problems alone.
 
     @classmethod
     def names(cls, call: str) -> list[str]:

@@ -20,30 +20,12 @@ if TYPE_CHECKING:
 
 CONTROLLERS = ("learned", "schedule", "random")
 DEFAULT_MOVES = tuple(name for name, move in MOVES.items() if move.by_default)
-# The best that `benchmarks/moves.py schedule` finds.
+# The best that a search found for generated 9-D problems, at 1,000 evaluations a variable.
 SCHEDULE = (
     "differential", "medium cloud", "multistart", "medium cloud", "medium cloud", "small cloud",
     "descent", "small cloud", "small cloud", "probes", "multistart", "descent",
 )  # fmt: skip
-# With both integers and constraints, and this many evaluations a variable, this beats the network.
-INTEGER_SCHEDULE = (*["differential"] * 5, *["small local cloud"] * 7)
-_INTEGER_BUDGET = 1500
-# Weights that were trained without a move cannot judge it, so its problems follow a schedule.
-# The first applies whose moves are usable, and whose needs are shown.
-# "" leaves a part of the budget to the network.
-_SPECIALISTS = (
-    ("noise", "dear", ("model",)),
-    ("noise", ("noisy cloud",)),
-    ((*["least squares"] * 8, "small cloud", *["least squares"] * 2, "small local cloud"),),
-    ("equalities", "dear", ("sqp",)),
-    ("dear", (*["model"] * 2, "sqp", "model", "sqp", "model")),
-    (("model",),),
-    (("sqp", "exchange", "sqp", "", "exchange", "sqp") * 2,),
-    (("sqp", "sqp", "sqp", "", "sqp", "sqp", "", "", "sqp", "sqp", "", "sqp"),),
-    (("", "exchange", "") * 4,),
-)  # fmt: skip
-_MANY_STARTS = (*["multistart"] * 4, "small cloud", "descent") * 2
-_HIDDEN = (64, 64)
+SCHEDULED = "the scheduled move"  # An output that adds to the lean.
 _BARRED = -1e9
 
 
@@ -61,18 +43,19 @@ class Controller(LearnedPolicy):
 
     logits = sharpness (network(observation) + (lean + further_lean) scheduled), or in training
     network(observation) + lean scheduled. A cloud pays only if it is kept to for many turns, which
-    training from even odds does not discover, so the network learns departures from a schedule.
+    training from even odds does not discover, so the network starts from a schedule. It may learn
+    to cancel the lean, as well as to score each move.
 
     Attributes:
         moves: Which moves it may pick: shipped ones by name, and any `Move` of your own.
         controller: "learned", or one of its baselines: "schedule" or "random".
         schedule: The move for each equal part of the budget. The weights are trained to depart
             from the default one.
-        integer_schedule: Stands in for the network on long searches with both integers and
-            constraints, if it is not empty and all its moves are allowed.
         explores: Whether it draws its moves as loosely as it does in training.
         inputs, outputs: The features that the weights read, and the moves that they score. Any
             other feature has no weight, and any other move a score of 0.
+        hidden: The widths of the network's hidden layers.
+        opening_swarms: How many swarms of scattered points come before the first turn.
         turn_of_spent, turn_of_budget: A turn lasts the evaluations so far over the first, up to
             the budget over the second.
     """
@@ -80,13 +63,14 @@ class Controller(LearnedPolicy):
     moves: tuple[str | Move, ...] = static(DEFAULT_MOVES)
     controller: str = static("learned")
     schedule: tuple[str, ...] = static(SCHEDULE)
-    integer_schedule: tuple[str, ...] = static(INTEGER_SCHEDULE)
     explores: bool = static(False)
     inputs: tuple[str, ...] = static(_SHIPPED_INPUTS)
-    outputs: tuple[str, ...] = static(tuple(MOVES))
+    outputs: tuple[str, ...] = static((*MOVES, SCHEDULED))
+    hidden: tuple[int, ...] = static((64, 64))
     lean: float = static(3.5)
     further_lean: float = static(2.5)
     sharpness: float = static(3.0)
+    opening_swarms: int = static(4)
     turn_of_spent: int = static(3)
     turn_of_budget: int = static(24)
 
@@ -95,8 +79,9 @@ class Controller(LearnedPolicy):
     ppo_defaults: ClassVar[dict[str, Any]] = {
         "gae_lambda": 0.6,
         "compare_rollouts": False,
-        "haste": 0.15,
+        "haste": 0.05,
         "late_reward": True,
+        "thrift": 0.5,
         "learning_rate": 1e-3,
         "final_rate": 0.05,
         "kl_target": 0.02,
@@ -114,9 +99,8 @@ class Controller(LearnedPolicy):
         usable = names if self.controller == "schedule" else self.choices
         if not self.schedule or not set(self.schedule) <= set(usable):
             raise ValueError(f"schedule must name some of {usable}, not {self.schedule!r}")
-        tuples = ("moves", "schedule", "integer_schedule")
         policy = super().prepare(dimension, max_evals)
-        return policy.replace(**{name: tuple(getattr(self, name)) for name in tuples})
+        return policy.replace(moves=tuple(self.moves), schedule=tuple(self.schedule))
 
     @property
     def allowed(self) -> list[Move]:
@@ -139,7 +123,8 @@ class Controller(LearnedPolicy):
 
     @property
     def choices(self) -> tuple[str, ...]:
-        return _distinct(*self.outputs, *(move.name for move in self.allowed))
+        scored = (name for name in self.outputs if name != SCHEDULED)
+        return _distinct(*scored, *(move.name for move in self.allowed))
 
     @property
     def reports(self) -> tuple[str, ...]:
@@ -149,21 +134,7 @@ class Controller(LearnedPolicy):
     def usable(self, shows: frozenset[str]) -> list[Move]:
         """The moves whose needs are met, and that no other among those replaces."""
         able = [move for move in self.allowed if move.needs <= shows]
-        able = [move for move in able if not any(move.name in each.replaces for each in able)]
-        plan = self._specialist_plan([move.name for move in able], shows)
-        return [move for move in able if not plan or {move.name, ""} & set(plan)]
-
-    def _specialist_plan(self, usable: Sequence[str], shows: frozenset[str]) -> list[str]:
-        for *needs, plan in (
-            _SPECIALISTS if self.controller == "learned" and not self.explores else ()
-        ):
-            if (
-                (named := set(plan) - {""}) <= set(usable)
-                and named - set(self.outputs)
-                and shows.issuperset(needs)
-            ):
-                return list(plan)
-        return []
+        return [move for move in able if not any(move.name in each.replaces for each in able)]
 
     def observation(self, record: features.Record, move: Array, search: Search) -> Array:
         """The features that `inputs` names."""
@@ -179,20 +150,7 @@ class Controller(LearnedPolicy):
         usable = [move.name for move in self.usable(search.shows)]
         if self.controller == "schedule":
             return self._scheduled(self._among(usable, self.schedule) or usable, observation)
-        special = self._specialist_plan(usable, search.shows)
-        if special and "" not in special:
-            return self._scheduled(special, observation)
-        if (search.n_minima or search.wants_agreement) and "multistart" in usable:
-            return self._scheduled(self._among(usable, _MANY_STARTS), observation)
-        drawn = search.stream.categorical("move", self._logits(observation, usable))
-        if special:
-            planned = self._scheduled(special, observation)
-            return jnp.where(planned < 0, drawn, planned)
-        plan = self.integer_schedule if self.controller == "learned" and not self.explores else ()
-        if not ({"integers", "constraints"} <= search.shows and plan and set(plan) <= set(usable)):
-            return drawn
-        long = search.max_evals // search.box.dimension >= _INTEGER_BUDGET
-        return jnp.where(long, self._scheduled(plan, observation), drawn)
+        return search.stream.categorical("move", self._logits(observation, usable))
 
     def distribution(self, observation: Array) -> distrax.Distribution:
         import distrax
@@ -218,9 +176,11 @@ class Controller(LearnedPolicy):
         if self.controller == "random":
             return jnp.broadcast_to(barred, (*observation.shape[:-1], len(choices)))
         scores: Any = self._network.apply({"params": self.params}, observation)
-        unscored = [(0, 0)] * (scores.ndim - 1) + [(0, len(choices) - len(self.outputs))]
-        scores = jnp.pad(scores, unscored)
-        own = scores
+        # A column of zeros stands for whatever has no output.
+        scores = jnp.pad(scores, [(0, 0)] * (scores.ndim - 1) + [(0, 1)])
+        places = {name: place for place, name in enumerate(self.outputs)}
+        lean = np.float32(self.lean) + scores[..., places.get(SCHEDULED, -1), None]
+        scores = own = take(scores, jnp.asarray([places.get(n, len(places)) for n in choices]))
         for move in self.allowed:  # A move starts from the score of the best that it replaces.
             replaced = np.array([name in move.replaces for name in choices])
             if replaced.any():
@@ -229,20 +189,18 @@ class Controller(LearnedPolicy):
         stands_for = [[each in self._standing_for(name) for each in choices] for name in choices]
         scheduled = jnp.asarray(stands_for)[self._scheduled(self.schedule, observation)]
         if self.explores:
-            return scores + barred + np.float32(self.lean) * scheduled
-        lean = np.float32(self.lean + self.further_lean)
+            return scores + barred + lean * scheduled
+        lean += np.float32(self.further_lean)
         return self.sharpness * (scores + lean * scheduled) + barred
 
     def _scheduled(self, schedule: Sequence[str], observation: Array) -> Array:
-        plan = jnp.asarray(
-            [self.choices.index(name) if name else -1 for name in schedule], jnp.int32
-        )
+        plan = jnp.asarray([self.choices.index(name) for name in schedule], jnp.int32)
         part = (features.progress_in(observation, self.inputs) * len(plan)).astype(jnp.int32)
         return take(plan, jnp.minimum(part, len(plan) - 1))
 
     @property
     def _network(self) -> Perceptron:
-        return Perceptron(_HIDDEN, len(self.outputs))
+        return Perceptron(self.hidden, len(self.outputs))
 
     def initial_params(self, seed: int) -> Any:
         return initial_weights(self._network, len(self.inputs), seed)
@@ -253,13 +211,14 @@ class Controller(LearnedPolicy):
     def widened(self) -> Self:
         """The same logits, from weights of 0 for each feature and move that had none."""
         inputs = _distinct(*self.inputs, *features.feature_names(self.choices, self.reports))
-        rows, columns = len(inputs) - len(self.inputs), len(self.choices) - len(self.outputs)
-        first, last = "Dense_0", f"Dense_{len(_HIDDEN)}"
+        outputs = _distinct(*self.outputs, *self.choices, SCHEDULED)
+        rows, columns = len(inputs) - len(self.inputs), len(outputs) - len(self.outputs)
+        first, last = "Dense_0", f"Dense_{len(self.hidden)}"
         params = {name: dict(layer) for name, layer in self.params.items()}
         params[first]["kernel"] = np.pad(params[first]["kernel"], ((0, rows), (0, 0)))
         params[last]["kernel"] = np.pad(params[last]["kernel"], ((0, 0), (0, columns)))
         params[last]["bias"] = np.pad(params[last]["bias"], (0, columns))
-        return self.replace(params=params, inputs=inputs, outputs=self.choices)
+        return self.replace(params=params, inputs=inputs, outputs=outputs)
 
     def max_decisions(self, dimension: int, max_evals: int) -> int:
         # Turns grow by a share of what is spent until they reach their share of the budget.

@@ -17,6 +17,7 @@ from jaxswarm.moves.move import Report
 
 _NOTABLE_GAIN = 1e-3  # Of the recent pace.
 _ENDGAME = 0.85  # The share of the budget after which it is time to finish.
+_LATER_SHOWN = "residuals", "noise", "dear"
 # In the order of `observe`. There is a feature for each move or report where one is named.
 _NAMES = (
     "gain: {move}", "spread: {report}", "behind: {report}", "fell short: {report}", "pace",
@@ -28,6 +29,9 @@ _NAMES = (
     "first own: {report}", "second own: {report}", "third own: {report}", "last move: {move}",
     "dimension", "has gradient", "has constraints", "has equalities", "has integers", "float32",
     "infeasible", "opening", "endgame", "progress", "usable: {move}", "repair: {move}", "violation",
+    "has residuals", "has noise", "dear", "counts starts",
+    "minima", "starts agreeing", "quiet attempts", "best is a minimum", "minima apart",
+    "minima behind", "least fall",
 )  # fmt: skip
 
 
@@ -151,10 +155,29 @@ def observe(record: Record, move: Array, usable: Sequence[bool], search: Search)
             jnp.where(
                 record.violation > 0, jnp.log10(jnp.clip(record.violation, 1e-9, 10)) / 6 + 2, 0
             )[None],
+            jnp.asarray([*(name in search.shows for name in _LATER_SHOWN), search.counts_starts]),
+            _basins(record, search),
         ],
         dtype=jnp.float32,
     )
     return jnp.nan_to_num(observation)  # Differences of huge values overflow.
+
+
+def _basins(record: Record, search: Search) -> Array:
+    """What the minima so far say of the landscape: one funnel, or basins far apart and unalike."""
+    minima, box = search.minima, search.box
+    assert minima is not None
+    known = minima.score.value < jnp.inf
+    count = known.sum(dtype=box.dtype)
+    apart = abs(box.relative(box.difference(minima.x, search.best_x))).mean(0)
+    behind = minima.score.value - search.best.value
+    apart, behind = (jnp.where(known, each, 0).sum() / count for each in (apart, behind))
+    falls = jnp.stack([behind, minima.height]) / (record.first - search.best.value)
+    counts = jnp.stack([count, minima.agreeing, minima.quiet], dtype=box.dtype)
+    places = jnp.stack([minima.agree(search.best.value, minima.agreed_on), 4 * apart])
+    return jnp.concatenate(
+        [jnp.log1p(jnp.minimum(counts, 50)) / 2, places, jnp.log10(falls.clip(1e-3, 1e3)) / 2]
+    )
 
 
 def progress_in(observation: Array, names: Sequence[str]) -> Array:

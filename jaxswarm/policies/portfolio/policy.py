@@ -74,7 +74,7 @@ class Portfolio(Controller):
         return max(*sizes, model.ARCHIVE_SIZE * _improvises_by_model(search), 0)
 
     def init(self, search: Search) -> PortfolioMemory:
-        opening = search.nfev + opening_size(search)
+        opening = search.nfev + opening_size(search, self.opening_swarms)
         record = Record.blank(search, len(self.choices), len(self.reports))
         memories = self._roster(search, True).init(search)
         remembered = (
@@ -183,7 +183,7 @@ class Portfolio(Controller):
         rows = {index: self.reports.index(move.report_name) for index, move in roster.moves.items()}
         report = roster.report(memory.move, memory.moves, search)
         record = memory.record.after_turn(memory.move, lookup(rows, memory.move), report, search)
-        observation = self.observation(record, memory.move, search)
+        observation = self.observation(record, memory.move, search.replace(minima=memory.minima))
         turn = jnp.minimum(
             search.nfev // self.turn_of_spent, search.max_evals // self.turn_of_budget
         )

@@ -1,4 +1,4 @@
-"""A generated family of landscapes, for training and for choosing designs.
+"""Generated objectives without constraints.
 
 A landscape is a few basins, of which one holds the optimum, 0. Each basin is a bowl with its own
 centre, rotation, conditioning and power; it may bend into a valley, end in a ridge, or be
@@ -14,9 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-HALF_WIDTH = 1.0
-N_DECOYS = 24
-N_OBSERVATIONS = 24
+N_DECOYS, N_WELLS = 24, 64
 
 
 class Landscape(NamedTuple):
@@ -42,7 +40,7 @@ class Landscape(NamedTuple):
     scale: Any
 
 
-def _wave(turns: Array) -> Array:
+def wave(turns: Array) -> Array:
     """From 0 at whole numbers to 1 between them: nearly sin^2(pi t), at a tenth of the cost."""
     offset = turns - jnp.round(turns)
     hump = 1 - 4 * offset * offset
@@ -53,14 +51,14 @@ def _saw(turns: Array) -> Array:
     return abs(turns - jnp.round(turns))
 
 
-def _times(matrix: Array, vector: Array) -> Array:
+def times(matrix: Array, vector: Array) -> Array:
     return jnp.matmul(matrix, vector, precision="highest")
 
 
 def landscape(x: Array, shape: Landscape) -> Array:
     """The value at `x`, which is at least 0."""
     offset = x - shape.centre
-    z = _times(shape.frame, offset)
+    z = times(shape.frame, offset)
     z = z - shape.bend * jnp.concatenate([jnp.zeros_like(z[:1]), z[:-1] ** 2])
     z = jnp.where(z > 0, z * shape.skew, z)
     steps = jnp.round(z / jnp.where(shape.terrace > 0, shape.terrace, 1)) * shape.terrace
@@ -71,12 +69,12 @@ def landscape(x: Array, shape: Landscape) -> Array:
     bowl = squares.sum() + shape.ridge * cone + shape.kink * abs(z).sum()
 
     def ripples() -> Array:
-        turns = _times(shape.ripple_frame, offset)
+        turns = times(shape.ripple_frame, offset)
         turns *= 1 + shape.chirp * turns / (3 + abs(turns))
-        wells = _wave(turns).mean()
-        fine = (_wave(3 * turns) / 2 + _wave(9 * turns) / 4 + _saw(27 * turns) / 4).mean()
+        wells = wave(turns).mean()
+        fine = (wave(3 * turns) / 2 + wave(9 * turns) / 4 + _saw(27 * turns) / 4).mean()
         radius = jnp.sqrt(turns[1:] ** 2 + turns[:-1] ** 2 + 1e-36)
-        rings = (jnp.sqrt(radius) * _wave(6 * jnp.sqrt(jnp.sqrt(radius)))).mean()
+        rings = (jnp.sqrt(radius) * wave(6 * jnp.sqrt(jnp.sqrt(radius)))).mean()
         return shape.ripple[0] * wells + shape.ripple[1] * fine + shape.ripple[2] * rings
 
     def with_decoys(value: Array) -> Array:
@@ -88,23 +86,11 @@ def landscape(x: Array, shape: Landscape) -> Array:
     value += lax.cond(shape.ripple.sum() > 0, ripples, lambda: zero)
     value /= 1 + shape.saturation * value
     # The bits of the value stand in for a random draw, as the objective gets no key.
-    jitter = _wave(lax.stop_gradient(x.sum() * 1e4 + value * 1e5))
+    jitter = wave(lax.stop_gradient(x.sum() * 1e4 + value * 1e5))
     return shape.scale * (value * (1 + shape.noise * jitter) + 1e-36) ** shape.power
 
 
-def fence(x: Array, shape: Landscape) -> Array:
-    """Constraints that pass through the optimum, so that it stays the optimum."""
-    offset = x - shape.centre
-    normals = shape.decoy_centres[: min(len(x), 4)]
-    return _times(normals, offset) + 0.3 * (offset * offset).sum() * (jnp.arange(len(normals)) == 0)
-
-
-def fenced_landscape(x: Array, shape: Landscape) -> Array:
-    """A landscape that slopes toward `fence`, so that the constraints are active."""
-    return landscape(x, shape) - shape.scale * fence(x, shape).sum()
-
-
-def _rotation(rng: np.random.Generator, dimension: int, kind: str) -> np.ndarray:
+def draw_rotation(rng: np.random.Generator, dimension: int, kind: str) -> np.ndarray:
     if kind == "none":
         return np.eye(dimension)
     size = dimension if kind == "full" else max(dimension // 3, 2)
@@ -127,7 +113,7 @@ def draw_landscape(rng: np.random.Generator, dimension: int) -> Landscape:
     if chance(0.1):
         centre = np.where(rng.random(dimension) < rng.random(), np.sign(centre), centre)
     kind = str(rng.choice(["none", "blocks", "full"], p=[0.27, 0.08, 0.65]))
-    rotation = _rotation(rng, dimension, kind)
+    rotation = draw_rotation(rng, dimension, kind)
     # Exponents near 0 or far above 1 leave one soft or one stiff direction.
     spectrum = np.linspace(0, 1, dimension) ** rng.choice([0.05, 1, 1, 1, 20])
     stiffness = log_uniform(1, 10 if rippled or has_decoys else 3000) ** spectrum
@@ -167,26 +153,7 @@ def draw_landscape(rng: np.random.Generator, dimension: int) -> Landscape:
     )
 
 
-def shell(x: Array) -> Array:
-    """Zero on a curved surface that crosses the box."""
-    return (x * x + x).sum() - 0.2 * len(x)
-
-
-def stepped_landscape(x: Array, shape: Landscape) -> Array:
-    """`fenced_landscape` with every other variable counted in steps, to be made integers."""
-    return fenced_landscape(x / units(len(x)), shape)
-
-
-def stepped_fence(x: Array, shape: Landscape) -> Array:
-    return fence(x / units(len(x)), shape)
-
-
-def units(dimension: int) -> np.ndarray:
-    """How many steps of each variable of a stepped landscape make one half width."""
-    return np.resize(np.array([30, 1, 6, 1], np.float32), dimension)
-
-
-def _smooth(shape: Landscape) -> Landscape:
+def smoothed(shape: Landscape) -> Landscape:
     flat = dict.fromkeys(("ridge", "kink", "terrace", "noise", "saturation"), 0.0)
     return shape._replace(ripple=0 * shape.ripple, has_decoys=False, bowl=1.0, **flat)
 
@@ -197,15 +164,15 @@ def draw_valley(rng: np.random.Generator, dimension: int) -> Landscape:
     bend = np.zeros(dimension)
     bend[-1] = rng.uniform(0.5, 3) * stiffness[-1]
     order = np.r_[1 : dimension - 1, 0, dimension - 1]  # The stiffest axis bends about the softest.
-    frame = stiffness[order, None] * _rotation(rng, dimension, "full")
-    return _smooth(draw_landscape(rng, dimension))._replace(frame=frame, bend=bend, power=1.0)
+    frame = stiffness[order, None] * draw_rotation(rng, dimension, "full")
+    return smoothed(draw_landscape(rng, dimension))._replace(frame=frame, bend=bend, power=1.0)
 
 
 def draw_glass(rng: np.random.Generator, dimension: int) -> Landscape:
     """Periodic couplings between few variables each: many minima, with no bowl to lead the way."""
     terms = 3 * dimension
     coupled = rng.random((terms, dimension)).argsort(1) < rng.integers(2, 4)
-    return _smooth(draw_landscape(rng, dimension))._replace(
+    return smoothed(draw_landscape(rng, dimension))._replace(
         frame=np.eye(dimension),
         ripple_frame=coupled * rng.normal(size=coupled.shape) * rng.uniform(1, 3),
         ripple=np.array([dimension, 0, 0.0]),
@@ -214,53 +181,81 @@ def draw_glass(rng: np.random.Generator, dimension: int) -> Landscape:
     )
 
 
-def draw_stepped(rng: np.random.Generator, dimension: int) -> Landscape:
-    """A member for `stepped_landscape`, whose optimum lies on whole steps. Most are smooth."""
-    shape, steps = draw_landscape(rng, dimension), units(dimension)
-    centre = np.where(steps > 1, np.round(shape.centre * steps) / steps, shape.centre)
-    if rng.random() < 0.75:
-        softening = np.linalg.norm(shape.frame, axis=1, keepdims=True) ** -0.6
-        shape = _smooth(shape)._replace(frame=softening * shape.frame, bend=0 * shape.bend)
-    return shape._replace(centre=centre)
+def draw_rugged(rng: np.random.Generator, dimension: int) -> Landscape:
+    """A member with ripples or decoys."""
+    while True:
+        shape = draw_landscape(rng, dimension)
+        if shape.has_decoys or shape.ripple.any():
+            return shape
 
 
-class Regression(NamedTuple):
-    truth: Any
-    inputs: Any  # (observations, units, dimension)
-    spread: Any  # How many decades each parameter's effect spans; 0 is linear.
-    mixture: Any  # The weights of a saturating, a peaked and a periodic response.
+class Wells(NamedTuple):
+    rotation: Any
+    centres: Any  # (wells, dimension), in rotated coordinates.
+    scales: Any
+    floors: Any  # The first is 0.
+    saturation: Any
+    power: Any
 
 
-def regression(x: Array, data: Regression) -> Array:
-    """The squared error of a small nonlinear model against its own output at `truth`."""
-
-    def predict(parameters: Array) -> Array:
-        effect = parameters * jnp.exp(data.spread * (parameters * parameters - 1))
-        drive = _times(data.inputs, effect)
-        soft = lax.rsqrt(1 + drive * drive)
-        responses = drive * soft, soft * soft, _wave(drive / 3 + 0.25)
-        mixed: Any = sum(w * r for w, r in zip(data.mixture, responses, strict=True))
-        return mixed.sum(-1)
-
-    return ((predict(x) - predict(data.truth)) ** 2).sum()
+def wells(x: Array, shape: Wells) -> Array:
+    """Many smooth basins, of which none says anything about the others."""
+    distances = ((times(shape.rotation, x) - shape.centres) ** 2 * shape.scales).sum(1)
+    value = (shape.floors + distances).min()
+    return 30 * (value / (1 + shape.saturation * value) + 1e-36) ** shape.power
 
 
-def draw_regression(rng: np.random.Generator, dimension: int) -> Regression:
-    count = max(N_OBSERVATIONS, 2 * dimension)
-    # Smooth, similar regressors are what make real fits ill-conditioned.
-    time = np.linspace(-1, 1, count)[:, None, None]
-    smooth = np.cos(
-        time * rng.uniform(0, dimension, (2, dimension)) + rng.uniform(0, 6, (2, dimension))
-    )
-    inputs = smooth + 10 ** rng.uniform(-2, 0) * rng.normal(size=smooth.shape)
-    return Regression(
-        truth=rng.uniform(-0.9, 0.9, dimension),
-        inputs=inputs * 10 ** rng.uniform(0, 1.1) / dimension**0.5,
-        spread=rng.uniform(0, 3, dimension) * (rng.random() < 0.4),
-        mixture=rng.dirichlet([0.5, 0.5, 0.5]),
-    )
+def draw_wells(rng: np.random.Generator, dimension: int) -> Wells:
+    rotation = draw_rotation(rng, dimension, "full" if rng.random() < 0.8 else "none")
+    decades = rng.uniform(0.3, 3) * rng.uniform(0.3, 1, (N_WELLS, 1))
+    scales = 10 ** (decades * rng.uniform(-0.5, 0.5, (N_WELLS, dimension)))
+    floors = rng.uniform(0.01, 1, N_WELLS) * 10 ** rng.uniform(-1.3, 0) * dimension / 3
+    floors[0], floors[int(N_WELLS ** rng.uniform(0.4, 1)) :] = 0, 1e30
+    centres = rng.uniform(-0.9, 0.9, (N_WELLS, dimension)) * rng.uniform(0.7, 1, (N_WELLS, 1))
+    saturation = 10 ** rng.uniform(-1, 0.7) / dimension
+    return Wells(rotation, centres @ rotation.T, scales, floors, saturation, rng.uniform(0.7, 2))
 
 
-def stack(members: list[Any]) -> Any:
-    """Members as rows, for `in_axes=0`."""
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *members)
+class Packing(NamedTuple):
+    radii: Any
+    hardness: Any  # 0 makes the repulsion fall with the square of the distance, and 1 the eighth.
+    bowl: Any
+
+
+def packing(x: Array, shape: Packing) -> Array:
+    """Discs of several sizes that repel one another in a bowl. Their order makes many minima."""
+    points = x.reshape(-1, 2)
+    others = 1 - jnp.eye(len(points), dtype=x.dtype)
+    squares = ((points[:, None] - points) ** 2).sum(-1) + 1 - others + 1e-12
+    nearness = others * (shape.radii[:, None] + shape.radii) ** 2 / squares
+    repulsion = nearness * (1 - shape.hardness + shape.hardness * nearness**3)
+    return repulsion.sum() + (shape.bowl * points**2).sum()
+
+
+def draw_packing(rng: np.random.Generator, dimension: int) -> Packing:
+    count = dimension // 2
+    radii = 0.5 / count**0.5 * (1 + rng.uniform(0.1, 0.6) * rng.uniform(-1, 1, count))
+    return Packing(radii, rng.choice([0.05, 1.0, 1.0]), 30 * rng.uniform(0.6, 1.6, 2))
+
+
+def by_decades(x: Array, member: tuple[Landscape, Any]) -> Array:
+    """A landscape of the logarithms of variables from 0 to 1, each over its own decades."""
+    shape, decades = member
+    return landscape(1 + 2 * jnp.log10(x + 10**-decades) / decades, shape)
+
+
+def draw_by_decades(rng: np.random.Generator, dimension: int) -> tuple[Landscape, Any]:
+    shape = draw_landscape(rng, dimension)
+    shape = smoothed(shape) if rng.random() < 0.5 else shape
+    return shape._replace(centre=0.9 * shape.centre), rng.uniform(2, 9, dimension)
+
+
+def noisy_landscape(x: Array, member: tuple[Landscape, Any], *, key: Array) -> Array:
+    """A landscape with Gaussian noise. Training judges by the key of zeros, which adds none."""
+    shape, deviation = member
+    noise = jax.random.normal(key, dtype=x.dtype) * jax.random.key_data(key).any()
+    return landscape(x, shape) + deviation * shape.scale * noise
+
+
+def draw_noisy(rng: np.random.Generator, dimension: int) -> tuple[Landscape, Any]:
+    return draw_landscape(rng, dimension), 10 ** rng.uniform(-3, 0)
