@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import parts
 import scipy.optimize
+from parts import Over
 from scipy.optimize import NonlinearConstraint
 
 import jaxswarm
@@ -25,10 +26,6 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import wind_farm
 
 TOLERANCE, DIGITS = 1e-4, 1e-4
-
-
-class Over(BaseException):
-    """Ends a peer's run."""
 
 
 class Counted:
@@ -177,7 +174,7 @@ def published(options):
             ends["evolution"] = run(evolution, runs=1)
             shares = {name: float((each <= enough).mean()) for name, each in ends.items()}
             rows.append({"problem": design.name} | shares)
-    yield from (row for row in rows if row["ours"] + row["by differences"] < 2)
+    yield from (row for row in rows if row["ours"] + row["by differences"] < 1.6)
     reached = [row for row in rows if any(list(row.values())[1:])]
     for name, some in (f"all {len(rows)}", rows), (f"the {len(reached)} that any solved", reached):
         yield {"problem": name} | {
@@ -219,7 +216,7 @@ def farm(options):
 def large_farms(options):
     """One search of a larger farm with gradients: milliseconds an evaluation, warm"""
     budget = options.budgets[0] // 3
-    for turbines, radius in wind_farm.RADII.items():
+    for turbines, radius in list(wind_farm.RADII.items())[: options.problems]:
         search_farm(turbines, runs=1, max_evals=1)
         ours, seconds = parts.timed(search_farm, turbines, runs=1, max_evals=budget)
         box = np.tile([-radius, radius], (2 * turbines, 1))
@@ -268,15 +265,8 @@ def linear_outputs(p, x):
     return p.cost @ x, excess[~equal], excess[equal]
 
 
-PARTS = {part.__name__: part for part in (published, farm, large_farms, integers)}
-
 if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)  # For the peers' evaluations.
-    parser = parts.parser_for(PARTS, __doc__)
-    parser.add_argument("--runs", type=int, default=10)
-    parser.add_argument("--peer-runs", type=int, default=3)
-    parser.add_argument("--problems", type=int, help="the first few alone")
-    parser.add_argument(
-        "--budgets", type=int, nargs="+", default=[3000, 32_000], help="for the farm"
-    )
-    parts.run(PARTS, parser)
+    sizes = {"runs": (10, 1), "peer_runs": (3, 1), "problems": (None, 1)}
+    sizes["budgets"] = [3000, 32_000], [60]
+    with jax.enable_x64():  # For the peers' evaluations.
+        parts.main(__file__, __doc__, [published, farm, large_farms, integers], **sizes)

@@ -1,8 +1,6 @@
 """Fits, beside SciPy, lmfit and optimistix.
 
-python benchmarks/fits.py errors regressions
-taskset --cpu-list 0 python benchmarks/fits.py speed
-python benchmarks/fits.py million
+Time them on one core: taskset --cpu-list 0 python benchmarks/fits.py speed
 """
 
 import contextlib
@@ -10,52 +8,31 @@ import functools
 import resource
 import warnings
 
+import curves
 import jax
 import jax.numpy as jnp
 import lmfit
 import numpy as np
 import optimistix
 import parts
-import real_cases
 import scipy.optimize
 import scipy.stats
+from parts import Over
 from regressions import REGRESSIONS, Regression
 
 import jaxswarm
 
 DIGITS = 1e-4
-NIST = [
-    "BENNETT5",
-    "BOXBOD",
-    "CHWIRUT1",
-    "CHWIRUT2",
-    "DANIWOOD",
-    "ECKERLE4",
-    "ENSO",
-    "GAUSS1",
-    "GAUSS2",
-    "GAUSS3",
-    "HAHN1",
-    "KIRBY2",
-    "LANCZOS1",
-    "LANCZOS2",
-    "LANCZOS3",
-    "MGH09",
-    "MGH10",
-    "MGH17",
-    "MISRA1A",
-    "MISRA1B",
-    "MISRA1C",
-    "MISRA1D",
-    "NELSON",
-    "RAT42",
-    "RAT43",
-]
+NIST = (
+    "BENNETT5", "BOXBOD", "CHWIRUT1", "CHWIRUT2", "DANIWOOD", "ECKERLE4", "ENSO", "GAUSS1",
+    "GAUSS2", "GAUSS3", "HAHN1", "KIRBY2", "LANCZOS1", "LANCZOS2", "LANCZOS3", "MGH09", "MGH10",
+    "MGH17", "MISRA1A", "MISRA1B", "MISRA1C", "MISRA1D", "NELSON", "RAT42", "RAT43",
+)  # fmt: skip
 PEAK_BOUNDS = [(0, 5), (0, 10), (0.1, 2), (0, 5), (0, 10), (0.1, 2), (-1, 1), (-2, 2)]
 
 
 def cosine(t, *p, xp=jnp):
-    return real_cases.damped_cosine(p, t, xp)
+    return curves.damped_cosine(p, t, xp)
 
 
 def two_peaks(t, a, m, w, b, n, v, slope, level, xp=jnp):
@@ -73,7 +50,8 @@ def peak_series(count, seed=0):
 
 def errors(options):
     """Standard errors: the largest gap from each peer's, and the coverage of 95% intervals"""
-    for name in ("two decays", "ring-down", "Richards growth", "two arcs", "two gaussians"):
+    names = "two decays", "ring-down", "Richards growth", "two arcs", "two gaussians"
+    for name in names[: options.problems]:
         problem = REGRESSIONS[name]
         t, ys, sigmas = zip(*map(problem.readings, range(options.rows)), strict=True)
         t, sigma, in_numpy = t[0], sigmas[0], functools.partial(problem.model, np)
@@ -104,10 +82,6 @@ def lmfit_parameters(x, box=None):
 
 def lmfit_residuals(parameters, model, t, y, sigma):
     return (model(t, *parameters.valuesdict().values()) - y) / sigma
-
-
-class Over(BaseException):
-    """Ends a peer's run."""
 
 
 def restarted(peer, model, data, box, budget, enough, seed):
@@ -144,7 +118,7 @@ def restarted(peer, model, data, box, budget, enough, seed):
 
 
 def regressions(options):
-    """Share of runs that reach the least sum of squares to four digits, and median evaluations"""
+    """30 hard regressions: share of runs that reach the least sum of squares to four digits"""
     rows = []
     for name, problem in list(REGRESSIONS.items())[: options.problems]:
         data, model = problem.readings(0), functools.partial(problem.model, np)
@@ -159,9 +133,7 @@ def regressions(options):
                 sigma=sigma,
                 runs=options.runs,
             )
-            fits = {"ours": fit()} | (
-                {"by differences": fit(gradient=False)} if options.differences else {}
-            )
+            fits = {"ours": fit()}
             polished = scipy.optimize.least_squares(
                 lambda p, t, y, sigma, f=model: (f(t, *p) - y) / sigma,
                 problem.truth,
@@ -181,7 +153,7 @@ def regressions(options):
             rows.append(
                 {"model": name, "box": kind, **shares, "evaluations": np.median(fits["ours"].nfev)}
             )
-    yield from rows
+    yield from (row for row in rows if row["ours"] < 0.95)
     for kind in ("tenfold", "decades"):
         own = [row for row in rows if row["box"] == kind]
         yield {"model": "all", "box": kind} | {
@@ -190,7 +162,14 @@ def regressions(options):
 
 
 def nist(options):
-    """NIST's regressions: share of runs that reach the least sum of squares"""
+    """NIST's regressions, from boxes alone: share of runs that reach the least sum of squares"""
+    rows = list(_nist_rows(options))
+    yield from (row for row in rows if min(row["tenfold"], row["decades"]) < 0.95)
+    means = {key: np.mean([row[key] for row in rows]) for key in list(rows[0])[1:]}
+    yield {"problem": f"all {len(rows)}"} | means
+
+
+def _nist_rows(options):
     from sif2jax import cutest
 
     with jax.enable_x64():
@@ -240,11 +219,11 @@ def speed(options):
         (
             "damped cosines",
             cosine,
-            real_cases.COSINE_BOUNDS,
-            real_cases.cosine_series(options.rows),
+            curves.COSINE_BOUNDS,
+            curves.cosine_series(options.rows),
         ),
         ("two peaks", two_peaks, PEAK_BOUNDS, peak_series(options.rows // 2)),
-    ):
+    )[: options.problems]:
         ours = functools.partial(jaxswarm.curve_fit, model, t, ys, bounds)
         theirs = functools.partial(optimistix_fits(model, bounds), np.float32(t), np.float32(ys))
         default, _, _ = ours(), ours(dtype=jnp.float32), parts.timed(theirs)
@@ -266,13 +245,13 @@ def speed(options):
 
 def million(options):
     """One call, in which each damped cosine has its own bounds and start"""
-    count = 500 * options.rows
+    count = options.rows * (1 if options.tiny else 500)
     t, ys, good = np.linspace(0, 6, 40), np.empty((count, 40)), np.empty(count)
     for first in range(0, count, options.rows):  # In parts, so that the data's peak stays low.
         rows = slice(first, first + options.rows)
-        _, ys[rows], good[rows] = real_cases.cosine_series(options.rows, first)
+        _, ys[rows], good[rows] = curves.cosine_series(options.rows, first)
     tallest = np.maximum(ys.max(axis=1), -ys.min(axis=1))
-    bounds = [(0, 4 * tallest), *real_cases.COSINE_BOUNDS[1:]]
+    bounds = [(0, 4 * tallest), *curves.COSINE_BOUNDS[1:]]
     starts = np.column_stack(np.broadcast_arrays(tallest, 1, 5, 0))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     fits, seconds = parts.timed(
@@ -287,13 +266,6 @@ def million(options):
     }
 
 
-PARTS = {part.__name__: part for part in (million, errors, regressions, nist, speed)}
-
 if __name__ == "__main__":
-    parser = parts.parser_for(PARTS, __doc__)
-    parser.add_argument("--rows", type=int, default=2000)
-    parser.add_argument("--runs", type=int, default=40)
-    parser.add_argument("--peer-runs", type=int, default=5)
-    parser.add_argument("--problems", type=int, help="the first few alone")
-    parser.add_argument("--differences", action="store_true", help="also without JAX's slopes")
-    parts.run(PARTS, parser)
+    sizes = {"rows": (2000, 2), "runs": (40, 2), "peer_runs": (5, 1), "problems": (None, 1)}
+    parts.main(__file__, __doc__, [million, errors, regressions, nist, speed], **sizes)

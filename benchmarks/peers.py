@@ -4,9 +4,7 @@ Each is `peer(fun, problem, max_evals, seed)`. The sweep counts the calls of `fu
 at the budget, so a peer that converges early simply starts again.
 """
 
-import contextlib
 import itertools
-from unittest import mock
 
 import numpy as np
 import scipy.optimize
@@ -51,31 +49,11 @@ def lshade(fun, problem, max_evals, seed):
         minionpy.LSHADE(evaluate, bounds, maxevals=max_evals - spent, seed=run_seed).optimize()
 
 
-def differential_evolution(fun, problem, max_evals, seed):
-    """SciPy's, without polishing, and without `tol`, which depends on the objective's offset."""
-    rng = np.random.default_rng(seed)
-    while True:
-        scipy.optimize.differential_evolution(
-            fun, problem.bounds, maxiter=max_evals, tol=0, atol=1e-12, polish=False, seed=rng
-        )
-
-
 def dual_annealing(fun, problem, max_evals, seed):
     """SciPy's, at its defaults: with L-BFGS-B on finite differences as the local search."""
     rng = np.random.default_rng(seed)
     while True:
         scipy.optimize.dual_annealing(fun, problem.bounds, seed=rng)
-
-
-def pyswarms(fun, problem, max_evals, seed):
-    """Global-best PSO with 40 particles and Clerc and Kennedy's (2002) coefficients."""
-    with quiet_pyswarms() as library:
-        np.random.seed(seed)  # noqa: NPY002 (pyswarms draws from the global generator)
-        options = {"w": 0.7298, "c1": 1.49618, "c2": 1.49618}
-        swarm = library.single.GlobalBestPSO(
-            40, len(problem.bounds), options, bounds=tuple(problem.bounds.T)
-        )
-        swarm.optimize(lambda points: np.array([fun(p) for p in points]), max_evals, verbose=False)
 
 
 def cobyqa(fun, problem, max_evals, seed):
@@ -131,19 +109,3 @@ def bads(fun, problem, max_evals, seed):
             fun, start, lower, upper, lower + margin, upper - margin, options=options
         ).optimize()
         start = rng.uniform(lower + margin, upper - margin)
-
-
-@contextlib.contextmanager
-def quiet_pyswarms():
-    """The pyswarms module, kept from taking over the root logger and writing report.log."""
-    with mock.patch("logging.config.dictConfig"):
-        import pyswarms as library
-
-        yield library
-
-
-PEERS = {
-    peer.__name__: peer
-    for peer in (pycma, lshade, differential_evolution, dual_annealing, pyswarms)
-}
-FOR_SMALL_BUDGETS = {peer.__name__: peer for peer in (cobyqa, lq_cma, optuna, bads)}

@@ -1,7 +1,4 @@
-"""Dear, noisy and fragile objectives. For small budgets on BBOB, see also:
-
-python benchmarks/bbob.py --budgets 20 --dimensions 2 5 10 --peers cobyqa lq_cma optuna bads
-"""
+"""Dear, noisy and fragile objectives. `bbob.py small` has small budgets on BBOB."""
 
 import contextlib
 import os
@@ -17,38 +14,32 @@ import jax
 import numpy as np
 import parts
 import psutil
-import scipy.stats
 import tuning_tasks
 
 import jaxswarm
 from jaxswarm.objectives import ackley, rastrigin, rosenbrock
 
 
-def interval(values):
-    reach = scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
-    return (
-        f"{np.mean(values):+.3f} [{np.mean(values) - reach:+.3f}, {np.mean(values) + reach:+.3f}]"
-    )
-
-
 def tuning(options):
     """Error on fresh splits after 60 evaluations, and our lead in percent of Optuna's mean"""
-    leads = []
+    leads, budget = [], 6 if options.tiny else 60
     for name, task in list(tuning_tasks.TASKS.items())[: options.problems]:
         ours, theirs = np.zeros((2, options.runs))
         for seed in range(options.runs):
-            found = jaxswarm.minimize(task.error, task.space, jit=False, max_evals=60, seed=seed).x
+            found = jaxswarm.minimize(
+                task.error, task.space, jit=False, max_evals=budget, seed=seed
+            ).x
             ours[seed], theirs[seed] = (
-                task.error(x, 1, 5) for x in (found, tuning_tasks.with_optuna(task, 60, seed))
+                task.error(x, 1, 5) for x in (found, tuning_tasks.with_optuna(task, budget, seed))
             )
         leads.append(100 * (theirs - ours) / theirs.mean())
         yield {
             "task": name,
             "ours": ours.mean(),
             "Optuna": theirs.mean(),
-            "lead": interval(leads[-1]),
+            "lead": parts.interval(leads[-1], 1),
         }
-    yield {"task": "all", "lead": interval(np.concatenate(leads))}
+    yield {"task": "all", "lead": parts.interval(np.concatenate(leads), 1)}
 
 
 SHIFT, AXES = np.linspace(-1.5, 2, 5), np.linalg.qr(np.random.default_rng(0).normal(size=(5, 5)))[0]
@@ -113,7 +104,7 @@ def noise(options):
 
 def workers(options):
     """Lognormal run times about 0.3 s in 5-D: the share of the time that workers are busy"""
-    for count, budget in (8, 200), (16, 400), (16, 800):
+    for count, budget in [(2, 8)] if options.tiny else [(8, 200), (16, 400), (16, 800)]:
         row = {"workers": count, "evaluations": budget}
         for label, asynchronous in ("asynchronous", True), ("in steps", False):
             spans, rng = [], np.random.default_rng(0)
@@ -143,7 +134,7 @@ def workers(options):
 def choosing(options):
     """Milliseconds to choose a point in 10-D, by the points that are recorded"""
     rng = np.random.default_rng(0)
-    for count in (100, 1000, 10_000):
+    for count in (100, 1000, 10_000)[: options.problems]:
         points, stamps = rng.uniform(-5, 5, (count, 10)), []
 
         def fun(x, stamps=stamps):
@@ -178,7 +169,7 @@ for seed in range(int(sys.argv[1])):
 
 def fragile(options):
     """Objectives that raise, hang or kill their worker, with `kill -9` of every tenth search"""
-    runs, kills, rng = 5 * options.runs, 0, np.random.default_rng(0)
+    runs, kills, rng = 2 if options.tiny else 5 * options.runs, 0, np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         for victim in [*range(3, runs, 10), None]:
             with subprocess.Popen(
@@ -200,10 +191,6 @@ def fragile(options):
     yield {"searches": runs, "kills": kills, "finished": finished, "processes left": left}
 
 
-PARTS = {part.__name__: part for part in (tuning, noise, workers, choosing, fragile)}
-
 if __name__ == "__main__":
-    parser = parts.parser_for(PARTS, __doc__)
-    parser.add_argument("--runs", type=int, default=20)
-    parser.add_argument("--problems", type=int, help="the first few alone")
-    parts.run(PARTS, parser)
+    chosen = [tuning, noise, workers, choosing, fragile]
+    parts.main(__file__, __doc__, chosen, runs=(20, 2), problems=(None, 1))

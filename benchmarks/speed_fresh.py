@@ -30,15 +30,16 @@ def many_searches(jaxswarm, **options):
     return {"succeeded": int(result.success.sum())}
 
 
-def warm_batch(jaxswarm, work, float64):
+def warm_batch(jaxswarm, work, float64, policy):
     """The default policy's least time of five, in this release or in 0.1."""
+    import curves
     import jax
-    import real_cases
 
-    years, rates = real_cases.fertility_rates()
+    years, rates = curves.fertility_rates()
     options = {"dtype": "float64" if float64 else "float32"} if hasattr(jaxswarm, "Move") else {}
+    options["policy"] = policy
     if work == "fertility":
-        call = functools.partial(real_cases.fit_fertility, years, rates, **options)
+        call = functools.partial(curves.fit_fertility, years, rates, **options)
     else:
         problem = jaxswarm.objectives.rosenbrock, [(-5, 5)] * 10
         call = functools.partial(
@@ -46,12 +47,6 @@ def warm_batch(jaxswarm, work, float64):
         )
     with jax.enable_x64(float64):
         return {"warm, s": min(timeit.repeat(call, number=1, repeat=6))}
-
-
-def whole_sweep(jaxswarm, **options):
-    results = jaxswarm.sweep(**options)
-    results.table()
-    return {"searches": len(results.values())}
 
 
 def _peak_megabytes():

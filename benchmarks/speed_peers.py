@@ -2,9 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from evosax import algorithms
-from peers import quiet_pyswarms
 
 from jaxswarm.moves.swarm import ACCELERATION, INERTIA
 
@@ -49,17 +47,3 @@ def _evosax_batch(algorithm, params, start, fun, side, searches, iterations):
     keys = jax.random.split(jax.random.key(0), searches)
     batch = jax.jit(jax.vmap(search)).lower(keys).compile()
     return lambda: batch(keys)
-
-
-def pyswarms_loop(fun, side, searches, particles, dimension, iterations):
-    """One search after another. `fun` gets the whole swarm, as a NumPy array."""
-    options = {"w": INERTIA, "c1": ACCELERATION, "c2": ACCELERATION}
-    bounds = np.full(dimension, -side), np.full(dimension, side)
-
-    def batch():
-        with quiet_pyswarms() as library:
-            make = library.single.GlobalBestPSO
-            swarms = (make(particles, dimension, options, bounds) for _ in range(searches))
-            return np.array([s.optimize(fun, iterations, verbose=False)[0] for s in swarms])
-
-    return batch
