@@ -78,10 +78,8 @@ class Evaluation(struct.PyTreeNode):
         usable = jnp.isfinite(value)
         if violation is not None:
             if self.barred is not None:
-                value, usable = (
-                    jnp.where(self.barred > 0, jnp.inf, value),
-                    usable | (self.barred > 0),
-                )
+                value = jnp.where(self.barred > 0, jnp.inf, value)
+                usable = usable | (self.barred > 0)
             usable &= jnp.isfinite(violation)
         if violation is not None and scales is not None:
             limits, scaled = jnp.finfo(value.dtype), (self.excesses(tolerance) / scales).sum(0)

@@ -47,9 +47,10 @@ def _fraction(word: Array, bits: int, dtype: DTypeLike) -> Array:
 class Stream(struct.PyTreeNode):
     """A 64-bit key. Each draw has a name: the same name gives the same numbers.
 
-    >>> stream = Stream.from_words(0, 7)
-    >>> stream.uniform("jitter", (2, 3)).shape
-    (2, 3)
+    Examples:
+        >>> stream = Stream.from_words(0, 7)
+        >>> stream.uniform("jitter", (2, 3)).shape
+        (2, 3)
     """
 
     high: Array

@@ -22,7 +22,7 @@ MAX_GRID = 100_000
 def grid(policy: Policy | str, **settings: Iterable[Any]) -> dict[str, Policy]:
     """The policy under every combination of the settings, labelled for `sweep`.
 
-    Example:
+    Examples:
         >>> list(grid("pso", inertia=[0.4, 0.7], topology=["ring"]))
         ['inertia=0.4, topology=ring', 'inertia=0.7, topology=ring']
     """

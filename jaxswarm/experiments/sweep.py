@@ -67,7 +67,7 @@ def sweep(
         options: `dtype`, `gradient`, `patience`, `equality_tolerance`, `features`, `workers` and
             `devices`, for `minimize_batch`.
 
-    Example:
+    Examples:
         >>> results = sweep(["pso", "topology"], ["rastrigin"], dimensions=[10], max_evals=10_000)
         >>> print(results.table())  # doctest: +SKIP
     """

@@ -25,8 +25,9 @@ def save_policy(policy: Policy, path: PathLike) -> None:
 def load_policy(name: PathLike) -> Any:
     """A shipped policy by its name, or a saved one by its path.
 
-    >>> load_policy("pso").topology
-    'ring'
+    Examples:
+        >>> load_policy("pso").topology
+        'ring'
     """
     if name in UNTRAINED:
         return UNTRAINED[name]()

@@ -62,10 +62,8 @@ def curve_of(
         )
 
     layout, known = Layout.of(fit.x), t[~np.isnan(y)]
-    x, places = (
-        layout.flatten_points(fit.x, "x")[0],
-        named_entries(layout.unflatten(np.arange(layout.dimension))),
-    )
+    x = layout.flatten_points(fit.x, "x")[0]
+    places = named_entries(layout.unflatten(np.arange(layout.dimension)))
     order = [places[name] for name in fit.names] if isinstance(fit.x, Mapping) else range(len(x))
     # The readings' own places, with the gaps filled in, suit any spacing.
     grid = np.interp(np.linspace(0, len(known) - 1, _GRID), np.arange(len(known)), np.sort(known))

@@ -26,10 +26,8 @@ class Readings(NamedTuple):
     @property
     def counts(self) -> Any:
         """Each row's real numbers that are not missing."""
-        xp, y = (
-            jnp if is_traced(self.y) else np,
-            self.y.reshape(len(self.y) if self.rows else 1, -1),
-        )
+        xp = jnp if is_traced(self.y) else np
+        y = self.y.reshape(len(self.y) if self.rows else 1, -1)
         return (~xp.isnan(y)).sum(1, dtype=np.int32) * np.int32(2 if y.dtype.kind == "c" else 1)
 
 

@@ -45,10 +45,11 @@ def least_squares(
         absolute_sigma: Whether the residuals are already in standard deviations. If not, the
             errors are scaled by how well the model fits.
 
-    >>> t, y = np.arange(4.0), np.array([1.1, 2.9, 5.1, 6.9])
-    >>> fit = least_squares(lambda p: p[0] * t + p[1] - y, [(-9, 9)] * 2)
-    >>> fit.x.round(2), fit.stderr.round(2)
-    (array([1.96, 1.06]), array([0.06, 0.11]))
+    Examples:
+        >>> t, y = np.arange(4.0), np.array([1.1, 2.9, 5.1, 6.9])
+        >>> fit = least_squares(lambda p: p[0] * t + p[1] - y, [(-9, 9)] * 2)
+        >>> fit.x.round(2), fit.stderr.round(2)
+        (array([1.96, 1.06]), array([0.06, 0.11]))
     """
     own = ["loss", "f_scale", "absolute_sigma"]
     read = Options.of("least_squares", {"agreement": "auto"} | options, own)

@@ -45,7 +45,7 @@ def _topology_problems(rng: np.random.Generator) -> list[Task]:
 
 # The first weights never saw these moves and features, so training needs a hint of where to look.
 # Each score is added to a move's if the feature is on.
-_HEAD_STARTS = {
+_HEAD_STARTS: dict[str, dict[str, float]] = {
     "usable: least squares": {"least squares": 8},
     "usable: sqp": {"sqp": 5.5, "exchange": 3, "model": 5},
     "usable: exchange": {"exchange": 7},

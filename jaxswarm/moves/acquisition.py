@@ -20,6 +20,7 @@ MINIMUM, GAP, SURVEY = range(3)
 _DRAWN, _SPARE, _ROUNDS, _A_ROUND = 104, 8, 5, 12
 _DAMPINGS = (0, 0.03, 0.12, 0.4, 1, 2.5, 8)  # In slopes over the radius.
 _NARROWING = 0.45  # Of each round's random draws.
+_INTEGERS_CHANGED = 0.7  # In a candidate, on average.
 _VIOLATION_WEIGHT = 1e4
 _NEAREST, _NEAREST_TO_BUSY = 1e-4, 0.25  # In radii.
 
@@ -50,17 +51,10 @@ def chosen(model: Surrogate, spread: Array, wish: Wish, search: Search) -> tuple
             (product(model.frame.metric, model.frame.offsets(points)) ** 2).sum(0)
         )
         pulled = centre + jnp.minimum(wish.radius / length, 1) * box.difference(points, centre)
-        return box.snap(
-            box.confine(
-                pulled
-                if box.integral is None
-                else jnp.where(
-                    box.integral & ((abs(points - centre) <= 1) | _unordered(search)),
-                    points,
-                    pulled,
-                )
-            )
-        )
+        if box.integral is not None:
+            is_next = box.integral & ((abs(points - centre) <= 1) | _unordered(search))
+            pulled = jnp.where(is_next, points, pulled)
+        return box.snap(box.confine(pulled))
 
     def about(x: Array, radius: Array, count: int, round_: Any) -> Array:
         stream = search.stream.fold(round_, 1)
@@ -70,7 +64,7 @@ def chosen(model: Surrogate, spread: Array, wish: Wish, search: Search) -> tuple
             return points
         # However small the region, some candidates change an integer.
         change, side = stream.uniform_pair("discrete", points.shape, box.dtype)
-        changes = box.integral & (change < 0.7 / box.integral.sum())
+        changes = box.integral & (change < _INTEGERS_CHANGED / box.integral.sum())
         other = jnp.where(
             _unordered(search), box.lower + box.width * side, x + jnp.where(side < 0.5, -1, 1)
         )
@@ -85,10 +79,8 @@ def chosen(model: Surrogate, spread: Array, wish: Wish, search: Search) -> tuple
         )
         return best(points, merits(points)), None
 
-    local, anywhere = (
-        inside(about(centre, wish.radius, _DRAWN, 0)),
-        box.snap(search.sample("survey", _DRAWN)),
-    )
+    local = inside(about(centre, wish.radius, _DRAWN, 0))
+    anywhere = box.snap(search.sample("survey", _DRAWN))
     # Half of a survey keeps some variables of the centre, as few of them may matter.
     kept = search.stream.uniform("kept", anywhere.shape) < (columns(_DRAWN) % 4) / np.float32(4)
     # If nothing near is left to try, any new point will do: the last few are always from anywhere.
@@ -98,10 +90,8 @@ def chosen(model: Surrogate, spread: Array, wish: Wish, search: Search) -> tuple
     )
     merit = merits(points, wish.daring * model.deviation(points))
     placed = jnp.where(spare, jnp.inf, merit).min() < jnp.inf
-    x, refines = (
-        best(points, jnp.where(spare & placed, jnp.inf, merit)),
-        placed & (wish.kind == MINIMUM),
-    )
+    x = best(points, jnp.where(spare & placed, jnp.inf, merit))
+    refines = placed & (wish.kind == MINIMUM)
     x = lax.cond(refines, lambda: lax.scan(refine, x, columns(_ROUNDS))[0], lambda: x)
     return x, model.value_unit * model.predict(x)[0, 0]
 

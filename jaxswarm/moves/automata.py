@@ -37,8 +37,9 @@ def reinforce(
     moves them a share b = `penalty_rate` of the way to 1 / (r - 1) for each of the others.
     a = b is reward-penalty, b = 0 reward-inaction, and b much less than a reward-epsilon-penalty.
 
-    >>> reinforce(uniform(2), 0, True, 0.5, 0.5).tolist()
-    [0.75, 0.25]
+    Examples:
+        >>> reinforce(uniform(2), 0, True, 0.5, 0.5).tolist()
+        [0.75, 0.25]
     """
     actions, dtype = len(probabilities), probabilities.dtype
     if actions == 1:

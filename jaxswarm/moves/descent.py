@@ -153,10 +153,8 @@ class DescentMove(Move):
         )
 
     def tell(self, descent: Descent, feedback: Feedback, search: Search) -> Descent:
-        exact, feedback = (
-            self._is_exact(descent, search),
-            descent.stretch.heard(search.box, feedback),
-        )
+        exact = self._is_exact(descent, search)
+        feedback = descent.stretch.heard(search.box, feedback)
         # Starts that are counted must be followed to their ends.
         explores = not search.counts_starts and jnp.logical_or(self.anywhere, self.redraws)
         tell_line = functools.partial(_tell_line, exact=exact, explores=explores)

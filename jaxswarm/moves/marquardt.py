@@ -110,10 +110,8 @@ class MarquardtMove(WalkMove):
         factor = jnp.where(accepted, jnp.where(first, 1, relief), (2 << failures).astype(old.dtype))
         damping = jnp.clip(state.damping * jnp.where(corrects, 1, factor), *_DAMPINGS)
 
-        model, base = (
-            select(accepted, here, state.model),
-            select(accepted | corrects, here, state.model),
-        )
+        model = select(accepted, here, state.model)
+        base = select(accepted | corrects, here, state.model)
         own_damping = damping * model.score.value / base.score.value
         target, step, pivots = _solved(base, own_damping, search)
         predicted = -(step * (2 * base.slope + (base.normal * step[:, None]).sum(0))).sum()

@@ -20,26 +20,30 @@ from jaxswarm.moves.move import Move, Report
 
 ARCHIVE_SIZE, MOST_DIMENSIONS = 256, 30
 _MOST_RADIUS, _MOST_ELONGATION = 0.7, 3e3
+_POOR_MISFIT, _SLOW_SHRINKING = 0.5, 0.25  # The second is a power of the usual factor.
+_BLIND_DARING = 1e3  # So that only distance from the known points counts.
+# Odds that a further point fills a gap, and the added odds that it surveys.
+_FURTHER_GAPS, _FURTHER_SURVEYS = 0.3, 0.1
 _BESIDE = (0.5, 2.5)  # The radius of a further point, over the region's.
 
 
 class Habits(NamedTuple):
     """Chosen on generated problems. Radii are in widths of the box."""
 
-    first_radius: Any = 0.15  # Times the root of the dimension.
-    grow: Any = 1.8  # Of the radius over the step, after a step that went as predicted,
-    keep: Any = 1.0  # after a poor gain,
-    shrink: Any = 0.6  # and over the radius, after a failure.
-    fastest_shrink: Any = 0.3
-    near_radii: Any = 3.0  # It shrinks slowly until a linear model's points are this near.
-    gap_after: Any = 1.0  # Failures in a row.
-    gap_daring: Any = 5.0
-    daring: Any = 0.1
-    survey_odds: Any = 0.3  # At first, for a model that predicts nothing; they fall to 0
-    survey_share: Any = 0.5  # by this share of the budget.
-    survey_daring: Any = 1.0
-    metric_rate: Any = 0.8  # Over the dimension.
-    stall_radius: Any = 1e-3  # Below it, an attempt with a poor model gives way to another.
+    first_radius: float = 0.15  # Times the root of the dimension.
+    grow: float = 1.8  # Of the radius over the step, after a step that went as predicted,
+    keep: float = 1.0  # after a poor gain,
+    shrink: float = 0.6  # and over the radius, after a failure.
+    fastest_shrink: float = 0.3
+    near_radii: float = 3.0  # It shrinks slowly until a linear model's points are this near.
+    gap_after: float = 1.0  # Failures in a row.
+    gap_daring: float = 5.0
+    daring: float = 0.1
+    survey_odds: float = 0.3  # At first, for a model that predicts nothing; they fall to 0
+    survey_share: float = 0.5  # by this share of the budget.
+    survey_daring: float = 1.0
+    metric_rate: float = 0.8  # Over the dimension.
+    stall_radius: float = 1e-3  # Below it, an attempt with a poor model gives way to another.
 
 
 HABITS = Habits()
@@ -148,46 +152,23 @@ class ModelMove(Move):
         stretched = [region.stretch.inward(box, each) for each in (region.centre, x)]
         frame = surrogate.Frame(box, stretched[0], region.metric, 0)
         length = jnp.sqrt(frame.products(stretched[1], stretched[1])[2][0])
-        better, radius = score.beats(region.score), region.radius
-        gain, seeks = (
-            region.score.value - score.value,
-            (notes.kind == MINIMUM) & (region.score.value < jnp.inf),
-        )
-
-        fitting = (
-            jnp.where(gain > -notes.expected / 2, _habits(search).grow, _habits(search).keep)
-            * length
-        )
-        shrunk = _habits(search).shrink ** jnp.where(notes.sparse > 0, 0.25, 1) * jnp.minimum(
-            radius, 3 * length
-        )
-        resized = jnp.maximum(
-            jnp.where(better, fitting, shrunk), _habits(search).fastest_shrink * radius
-        )
-        if box.integral is not None:  # A change of an integer says little about the real variables.
-            discrete = (box.integral & (x != region.centre)).any()
-            resized = jnp.where(
-                discrete,
-                jnp.sqrt(radius * jnp.minimum(resized, radius * _habits(search).grow)),
-                resized,
-            )
+        better, gain = score.beats(region.score), region.score.value - score.value
+        seeks = (notes.kind == MINIMUM) & (region.score.value < jnp.inf)
+        resized = _resized(region, x, length, better, gain, notes, search)
         leapt = better & (notes.kind == SURVEY)
-        radius = jnp.where(seeks, resized, jnp.where(leapt, self.init(search).radius, radius))
+        radius = jnp.where(
+            seeks, resized, jnp.where(leapt, self.init(search).radius, region.radius)
+        )
         radius = jnp.minimum(radius, _MOST_RADIUS * box.dimension**0.5)
 
-        value, eps = (
-            jnp.where(better, score.value, region.score.value),
-            float(jnp.finfo(box.dtype).eps),
-        )
+        value = jnp.where(better, score.value, region.score.value)
         hope = jnp.maximum(jnp.maximum(abs(notes.expected), abs(gain)), region.gain)
         spent = seeks & (notes.sparse == 0) & common.is_spent(hope / 4, value, search)
-        stalled = (
-            (radius < _habits(search).stall_radius)
-            & (notes.misfit > 0.5)
-            & (region.failures > box.dimension)
-        )
+        stalled = (radius < _habits(search).stall_radius) & (notes.misfit > _POOR_MISFIT)
+        stalled &= region.failures > box.dimension
         # Late in the budget, polishing is worth more than a new start.
         stalled &= search.max_evals - search.nfev > region.age
+        unresolved = radius < 10 * float(jnp.finfo(box.dtype).eps) ** 0.75
         led = (feedback.score.standing == search.best.standing).any()
         return region.replace(
             centre=jnp.where(better, x, region.centre),
@@ -197,8 +178,7 @@ class ModelMove(Move):
             failures=jnp.where(better, 0, region.failures + (notes.kind != SURVEY)),
             gain=jnp.where(better & (gain < jnp.inf), abs(gain), region.gain / 2),
             age=region.age + feedback.live.sum(dtype=jnp.int32),
-            finished=(radius < 10 * eps**0.75)
-            | ((spent | stalled) & ("noise" not in search.shows)),
+            finished=unresolved | ((spent | stalled) & ("noise" not in search.shows)),
             standing=jnp.where(led, search.best.standing, region.standing),
         )
 
@@ -222,6 +202,28 @@ class ModelMove(Move):
             own,
             region.previous,
         )
+
+
+def _resized(
+    region: Region,
+    x: Array,
+    length: Array,
+    better: Array,
+    gain: Array,
+    notes: Notes,
+    search: Search,
+) -> Array:
+    """The radius after a step of this length toward the model's minimum."""
+    habits, radius, integral = _habits(search), region.radius, search.box.integral
+    fitting = jnp.where(gain > -notes.expected / 2, habits.grow, habits.keep) * length
+    shrink = habits.shrink ** jnp.where(notes.sparse > 0, _SLOW_SHRINKING, 1)
+    shrunk = shrink * jnp.minimum(radius, 3 * length)
+    resized = jnp.maximum(jnp.where(better, fitting, shrunk), habits.fastest_shrink * radius)
+    if integral is None:
+        return resized
+    # A change of an integer says little about the real variables.
+    halfway = jnp.sqrt(radius * jnp.minimum(resized, radius * habits.grow))
+    return jnp.where((integral & (x != region.centre)).any(), halfway, resized)
 
 
 def improvised(region: Region | None, search: Search, busy: Array) -> Array:
@@ -252,36 +254,23 @@ def proposed(
     model = surrogate.fitted(box, archive, stretch.inward(box, centre), score, region.metric, noisy)
     spread = product(inverse(product(region.metric.T, region.metric)), region.metric.T)
     n_known, free = (model.distances < jnp.inf).sum(), (box.least < box.most).sum(dtype=jnp.int32)
-    sparse = (
-        take(model.distances, jnp.maximum(free - 1, 0)) > _habits(search).near_radii * region.radius
-    )
-    odds = (
-        _habits(search).survey_odds
-        * jnp.minimum(model.misfit, 1) ** 0.5
-        * (1 - search.progress / _habits(search).survey_share)
-    )
+    habits = _habits(search)
+    sparse = take(model.distances, jnp.maximum(free - 1, 0)) > habits.near_radii * region.radius
+    odds = habits.survey_odds * jnp.minimum(model.misfit, 1) ** 0.5
+    odds *= 1 - search.progress / habits.survey_share
 
     def one(busy: Array, index: Array) -> tuple[Array, tuple[Array, ...]]:
         own = search.replace(stream=search.stream.fold(index), archive=archive)
-        further, (surveys, fills) = (
-            (index > 0) | (not first_is_own),
-            own.stream.uniform("kind", (2,)),
-        )
-        gap = jnp.where(
-            further,
-            fills < 0.3,
-            (region.failures + 1) % (1 + jnp.round(_habits(search).gap_after)) == 0,
-        )
-        kind = jnp.where(
-            surveys < odds + 0.1 * further, SURVEY, jnp.where(gap, GAP, jnp.int32(MINIMUM))
-        )
+        further = (index > 0) | (not first_is_own)
+        surveys, fills = own.stream.uniform("kind", (2,))
+        is_gap_due = (region.failures + 1) % (1 + jnp.round(habits.gap_after)) == 0
+        gap = jnp.where(further, fills < _FURTHER_GAPS, is_gap_due)
+        kind = jnp.where(gap, GAP, jnp.int32(MINIMUM))
+        kind = jnp.where(surveys < odds + _FURTHER_SURVEYS * further, SURVEY, kind)
         kind = jnp.where(unplaced, SURVEY, jnp.where(n_known < free, GAP, kind))
-        daring = jnp.where(
-            kind == MINIMUM,
-            _habits(search).daring,
-            jnp.where(kind == GAP, _habits(search).gap_daring, _habits(search).survey_daring),
-        )
-        daring = jnp.where(unplaced | (n_known < free), 1e3, daring).astype(box.dtype)
+        daring = jnp.where(kind == GAP, habits.gap_daring, habits.survey_daring)
+        daring = jnp.where(kind == MINIMUM, habits.daring, daring)
+        daring = jnp.where(unplaced | (n_known < free), _BLIND_DARING, daring).astype(box.dtype)
         radius = region.radius * jnp.where(further, common.log_uniform(own, "beside", *_BESIDE), 1)
         x, expected = acquisition.chosen(
             model, spread, acquisition.Wish(kind, radius, daring, busy), own
@@ -305,18 +294,9 @@ def proposed(
             take(archive.score.value, _place(archive.points, take(known, leader[None]))),
             value,
         )
-    shared = (
-        _adapted(
-            region.metric,
-            spread,
-            model,
-            _habits(search).metric_rate / box.dimension * (n_known > 2 * free),
-        ),
-        sparse.astype(box.dtype),
-        model.misfit,
-        centre[:, 0],
-        value,
-    )
+    rate = habits.metric_rate / box.dimension * (n_known > 2 * free)
+    metric = _adapted(region.metric, spread, model, rate)
+    shared = metric, sparse.astype(box.dtype), model.misfit, centre[:, 0], value
     notes = Notes(kinds, expected, *(jnp.repeat(each[..., None], count, -1) for each in shared))
     return Proposal(stretch.outward(box, points.T), tags=notes)
 

@@ -20,7 +20,8 @@ _FIRST_SWARMS, _MOST_SWARMS = 2, 4  # To a generation.
 # As variances of a swarm's values over that of the noise: below the first, generations grow and
 # their means are averaged; below the second, the cloud may not shrink.
 _MATTERS_BELOW, _LEAST_SIGNAL = 12.0, 3.0
-_WIDENING = 1.03
+_WIDENING, _WIDEST, _FINEST = 1.03, 0.3, 1e-6  # Of sigma: its growth, and two limits.
+_LARGEST_JUMP = 20  # Of the noise's variance, so that one outlier does not set it.
 _RECENCY = 3  # The average weighs a mean by this power of its age.
 
 
@@ -68,10 +69,8 @@ class NoisyCloudMove(Move):
         return common.when(self.finished(old), restarted, old)
 
     def ask(self, state: Steadied, search: Search) -> Proposal:
-        drawn, measures = (
-            CloudMove().ask(state.clouds, search),
-            state.steps >= _STEPS_BETWEEN_MEASURES,
-        )
+        drawn = CloudMove().ask(state.clouds, search)
+        measures = state.steps >= _STEPS_BETWEEN_MEASURES
         points = jnp.where(measures, _centre(state, search), drawn.points)
         return drawn.replace(points=points, live=~measures | (common.columns(search.n_points) < 2))
 
@@ -80,14 +79,8 @@ class NoisyCloudMove(Move):
         usable = (score.value < jnp.inf) & (
             True if score.violation is None else score.violation == 0
         )
-        distances = (
-            box.relative(
-                box.difference(
-                    jnp.concatenate([state.x, feedback.points], 1), _centre(state, search)
-                )
-            )
-            ** 2
-        ).sum(0)
+        points = jnp.concatenate([state.x, feedback.points], 1)
+        distances = (box.relative(box.difference(points, _centre(state, search))) ** 2).sum(0)
         nearest = lax.argmin(jnp.where(usable, distances[1:], jnp.inf), 0, jnp.int32)
         nearer = usable.any() & (
             (take(distances[1:], nearest) <= distances[0]) | (state.score.value == jnp.inf)
@@ -120,7 +113,9 @@ def _centre(state: Steadied, search: Search) -> Array:
 def _running(old: Array, new: Array) -> Array:
     return jnp.where(
         new < jnp.inf,
-        jnp.where(old > 0, _MEMORY * old + (1 - _MEMORY) * jnp.minimum(new, 20 * old), new),
+        jnp.where(
+            old > 0, _MEMORY * old + (1 - _MEMORY) * jnp.minimum(new, _LARGEST_JUMP * old), new
+        ),
         old,
     )
 
@@ -150,7 +145,7 @@ def _sampled(state: Steadied, feedback: Feedback, search: Search) -> Steadied:
     cloud = cloud.replace(
         sigma=jnp.where(
             ended & faint,
-            jnp.maximum(cloud.sigma, jnp.minimum(_WIDENING * old.sigma, 0.3)),
+            jnp.maximum(cloud.sigma, jnp.minimum(_WIDENING * old.sigma, _WIDEST)),
             cloud.sigma,
         ),
         swarms=jnp.where(
@@ -158,7 +153,7 @@ def _sampled(state: Steadied, feedback: Feedback, search: Search) -> Steadied:
             jnp.minimum(cloud.swarms + 1, min(_MOST_SWARMS, most_swarms(search))),
             cloud.swarms,
         ),
-        finished=cloud.finished & ~matters & (cloud.sigma < 1e-6),
+        finished=cloud.finished & ~matters & (cloud.sigma < _FINEST),
     )
     return state.replace(
         clouds=clouds.replace(current=cloud),

@@ -167,10 +167,8 @@ def _branched(table: _Table, lattice: Lattice, rows: Array, scale: Array) -> tup
     variable = lax.argmax(jnp.where(fractional, lattice.order, -1), 0, jnp.int32)
     chosen = (columns(n) == variable) & fractional
     low, high = table.lower[:n], table.upper[:n]
-    up, down = (
-        jnp.where(chosen, jnp.ceil(units) * spacing, low),
-        jnp.where(chosen, jnp.floor(units) * spacing, high),
-    )
+    up = jnp.where(chosen, jnp.ceil(units) * spacing, low)
+    down = jnp.where(chosen, jnp.floor(units) * spacing, high)
 
     def shortfall(low: Array, high: Array) -> Array:
         """By how much the rows must fail within these bounds, each taken alone."""

@@ -255,10 +255,8 @@ def _planned(
     state = state.replace(
         margins=jnp.maximum(state.margins, nudged * eps * 30.0**state.nudges * model.norms)
     )
-    equal, norms = (
-        take(jnp.asarray(is_equality(search)), model.chosen),
-        take(model.norms, model.chosen),
-    )
+    equal = take(jnp.asarray(is_equality(search)), model.chosen)
+    norms = take(model.norms, model.chosen)
     values = take(model.values + jnp.where(is_equality(search), 0, state.margins), model.chosen)
     violated = equal | (values > 0)
     furthest = jnp.where(violated & (norms > 0), abs(values) / norms, 0).max()

@@ -88,17 +88,9 @@ class Start(struct.PyTreeNode):
             near = (box.snap(points) == search.best_x) | (reach < _NEXT_ODDS) & (
                 True if box.unordered is None else ~box.unordered
             )
-            changed = (
-                box.integral
-                & self.drawn_anew
-                & near
-                & (
-                    abs(shakes)
-                    >= jnp.minimum(
-                        1 - reach, jnp.where(box.integral & self.drawn_anew, abs(shakes), 0).max(0)
-                    )
-                )
-            )
+            redrawn = box.integral & self.drawn_anew
+            least_shake = jnp.minimum(1 - reach, jnp.where(redrawn, abs(shakes), 0).max(0))
+            changed = redrawn & near & (abs(shakes) >= least_shake)
             points = jnp.where(box.integral & near, search.best_x, points)
             return jnp.where(changed, search.best_x + jnp.where(rises, 1, -1), points)
 

@@ -115,11 +115,9 @@ class WalkMove(Move):
 
     def init(self, search: Search) -> Walk:
         box, zero, unscored = search.box, jnp.int32(0), search.best.worst()
-        origin, nought, count = (
-            jnp.zeros_like(box.least),
-            jnp.zeros((), box.dtype),
-            self.n_outputs(search),
-        )
+        origin = jnp.zeros_like(box.least)
+        nought = jnp.zeros((), box.dtype)
+        count = self.n_outputs(search)
         senses = self._may_sense(search)
         return Walk(
             method=self.begin(search),

@@ -91,7 +91,7 @@ def problem(
         offset: Added to every value.
         condition: The matrix's condition number; at 1 it is orthogonal.
 
-    Example:
+    Examples:
         >>> p = problem("shifted_rotated_rastrigin", 10, instance=3)
         >>> float(p.fun(p.solution, *p.args))
         -330.0

@@ -28,7 +28,8 @@ class PSO(Policy):
         inertia, cognitive, social: w, c1 and c2.
         max_speed: The longest step in a coordinate, in widths of the box.
 
-    >>> falling = PSO(n_particles=50, topology="global", inertia=0.9, final_inertia=0.4)
+    Examples:
+        >>> falling = PSO(n_particles=50, topology="global", inertia=0.9, final_inertia=0.4)
     """
 
     topology: str = static("ring")
@@ -44,8 +45,9 @@ class PSO(Policy):
     def constricted(cls, cognitive: float = 2.05, social: float = 2.05, **settings: Any) -> Self:
         """Clerc and Kennedy's (2002) form: v = chi (v + c1 r1 (p - x) + c2 r2 (n - x)).
 
-        >>> round(PSO.constricted().inertia, 5)
-        0.72984
+        Examples:
+            >>> round(PSO.constricted().inertia, 5)
+            0.72984
         """
         phi = cognitive + social
         if not phi > 4:

@@ -55,10 +55,8 @@ def read_bounds(bounds: Any, axes: Any = None) -> Limits:
         # Python numbers beside the traced ones must still be rounded inward.
         written = _flat_limits(_untraced(pairs, np.nan), axes)[1:]
         least, most = round_inward(*written, jax.dtypes.canonicalize_dtype(float))
-        lower, upper = (
-            jnp.where(np.isnan(least), lower, least),
-            jnp.where(np.isnan(most), upper, most),
-        )
+        lower = jnp.where(np.isnan(least), lower, least)
+        upper = jnp.where(np.isnan(most), upper, most)
     limits = Limits(layout, lower, upper, is_open=any(np.isinf(side).any() for side in written))
     if not variables:
         return limits

@@ -42,12 +42,13 @@ def init(bounds: Any, *, constrained: bool | tuple[int, int] = False, **options:
     NumPy bounds give a float64 search on the CPU; JAX arrays, or an enclosing `jit`, follow JAX's
     precision.
 
-    >>> state = init([(-5, 5)] * 2, policy="pso", max_evals=1000)
-    >>> while not state.done:
-    ...     points, state = ask(state)
-    ...     state = tell(state, ((points - 1) ** 2).sum(axis=1))
-    >>> result(state).x.round(1)
-    array([1., 1.])
+    Examples:
+        >>> state = init([(-5, 5)] * 2, policy="pso", max_evals=1000)
+        >>> while not state.done:
+        ...     points, state = ask(state)
+        ...     state = tell(state, ((points - 1) ** 2).sum(axis=1))
+        >>> result(state).x.round(1)
+        array([1., 1.])
     """
     read = Options.of("init", options, own=["constrained"])
     in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(bounds))

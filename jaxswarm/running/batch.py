@@ -41,12 +41,13 @@ def minimize_batch(fun: Callable[..., Any], bounds: Any, **options: Any) -> Resu
         policy: May also be a list of policies that differ only in their numbers.
         callback: Gets the searches finished so far, along one axis. True skips the rest.
 
-    >>> centres = np.array([1.0, 2.0, 3.0])
-    >>> fits = minimize_batch(
-    ...     lambda x, c: (x[0] - c) ** 2, [(0, 5)], args=(centres,), in_axes=0, policy="pso"
-    ... )
-    >>> [round(float(x), 2) for x in fits.x[:, 0]]
-    [1.0, 2.0, 3.0]
+    Examples:
+        >>> centres = np.array([1.0, 2.0, 3.0])
+        >>> fits = minimize_batch(
+        ...     lambda x, c: (x[0] - c) ** 2, [(0, 5)], args=(centres,), in_axes=0, policy="pso"
+        ... )
+        >>> [round(float(x), 2) for x in fits.x[:, 0]]
+        [1.0, 2.0, 3.0]
     """
     plan, result, notes = search_batch(fun, bounds, Options.of("minimize_batch", options))
     return plan.job.presented(result, notes)

@@ -135,10 +135,8 @@ def _tallied(
 ) -> Tally:
     winner = score.argbest()
     champion = score.take(winner)
-    improved, first = (
-        champion.beats(tally.best),
-        (tally.nfev == 0) & (tally.best.standing == jnp.inf),
-    )
+    improved = champion.beats(tally.best)
+    first = (tally.nfev == 0) & (tally.best.standing == jnp.inf)
     spent = charged.sum(dtype=jnp.int32)
     best = select(improved, champion, tally.best)
     worse, first_violation = best.beats(score), tally.first_violation
@@ -164,10 +162,8 @@ def _tallied(
 
 
 def with_history(setup: Setup, tally: Tally, nit: Array, choice: Array | int) -> Tally:
-    best, slot = (
-        tally.best,
-        jnp.clip((tally.nfev - 1) // setup.history_stride, 0, setup.history_size - 1),
-    )
+    best = tally.best
+    slot = jnp.clip((tally.nfev - 1) // setup.history_stride, 0, setup.history_size - 1)
     value = best.value
     if best.violation is not None:
         value = jnp.where(best.violation == 0, value, jnp.inf)

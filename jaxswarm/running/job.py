@@ -297,10 +297,8 @@ def _with_slopes(
 
 
 def _tolerances(job: Job) -> Any:
-    given, constraints = (
-        read_tolerance(job.options.equality_tolerance),
-        job.functions.with_equalities,
-    )
+    given = read_tolerance(job.options.equality_tolerance)
+    constraints = job.functions.with_equalities
     if not constraints:
         return None
     points = job.setup.spread_points(TOLERANCE_SAMPLES if given is None else 1)

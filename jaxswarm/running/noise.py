@@ -41,10 +41,8 @@ class Confirmation(struct.PyTreeNode):
     def added(self, x: Array, score: Score, live: Array, nfev: Array) -> Confirmation:
         """With more evaluations, by Chan, Golub and LeVeque's (1979) update."""
         good = live & (score.value < jnp.inf)
-        tried, count = (
-            self.tried + live.sum(dtype=jnp.int32),
-            self.count + good.sum(dtype=jnp.int32),
-        )
+        tried = self.tried + live.sum(dtype=jnp.int32)
+        count = self.count + good.sum(dtype=jnp.int32)
 
         def mean_with(mean: Array, values: Array) -> Array:
             return mean + jnp.where(good, values - mean, 0).sum() / jnp.maximum(count, 1).astype(

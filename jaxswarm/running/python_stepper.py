@@ -172,10 +172,8 @@ class PythonStepper(CallingStepper):
         ):  # Another program proposed these, and may have rounded them otherwise.
             run, batch = packings[1].unpack(jax.device_get(packed))
             batch = batch.replace(points=points)
-            packed, request = (
-                jax.device_put(packings[1].pack((run, batch), np)),
-                _request(setup, batch),
-            )
+            packed = jax.device_put(packings[1].pack((run, batch), np))
+            request = _request(setup, batch)
         now = _Moment.of(packed, request, int(run.tally.nfev), journal)
         self.setup, self.program, self.fixed, self.packing, self.now = (
             setup,

@@ -62,13 +62,14 @@ def scipy_method(
     from `x0` unless given. Where a bound is missing, the box reaches max(pi, 2 |x0|) from `x0`,
     and grows while the best point lies near that side.
 
-    >>> import scipy.optimize
-    >>> found = scipy.optimize.minimize(
-    ...     lambda x: (x[0] - 1) ** 2, [0], bounds=[(-5, 5)], method=scipy_method,
-    ...     options={"policy": "pso"},
-    ... )
-    >>> found.x.round(3)
-    array([1.])
+    Examples:
+        >>> import scipy.optimize
+        >>> found = scipy.optimize.minimize(
+        ...     lambda x: (x[0] - 1) ** 2, [0], bounds=[(-5, 5)], method=scipy_method,
+        ...     options={"policy": "pso"},
+        ... )
+        >>> found.x.round(3)
+        array([1.])
     """
     if any(derivative is not None for derivative in (jac, hess, hessp)):
         warnings.warn("jaxswarm does not use jac, hess or hessp", RuntimeWarning, stacklevel=3)

@@ -79,9 +79,10 @@ def minimize(fun: Callable[..., Any], bounds: Any, **options: Any) -> Result:
         checkpoint: A file to save to every few seconds, at the end, and on any exception.
         resume: Whether to continue from `checkpoint` if it exists.
 
-    >>> result = minimize(lambda x: ((x - 1) ** 2).sum(), [(-5, 5)] * 3, policy="pso")
-    >>> [round(float(value), 2) for value in result.x]
-    [1.0, 1.0, 1.0]
+    Examples:
+        >>> result = minimize(lambda x: ((x - 1) ** 2).sum(), [(-5, 5)] * 3, policy="pso")
+        >>> [round(float(value), 2) for value in result.x]
+        [1.0, 1.0, 1.0]
     """
     job, result, notes = search_once(fun, bounds, Options.of("minimize", options))
     return job.presented(result, notes)
@@ -104,10 +105,8 @@ def search_once(
                 [],
             )
         with python_searches(opened) as searches:
-            run, notebook = (
-                _saved_run(opened) or first_run(job.setup),
-                saved and Notebook.read(saved.get("notebook")),
-            )
+            run = _saved_run(opened) or first_run(job.setup)
+            notebook = saved and Notebook.read(saved.get("notebook"))
             stepper = searches.begin(job.setup, 0, run, notebook, saved and saved.get("under way"))
             result = job.delivered(_drive(stepper, opened))
         return job, result, [stepper.notes(result)]

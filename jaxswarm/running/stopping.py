@@ -21,10 +21,8 @@ def is_reached(setup: Setup, score: Score) -> Array:
 
 
 def status_of(setup: Setup, tally: Tally, memory: Any) -> Array:
-    reached, stalled = (
-        is_reached(setup, tally.best),
-        tally.nfev - tally.improved_at >= setup.patience,
-    )
+    reached = is_reached(setup, tally.best)
+    stalled = tally.nfev - tally.improved_at >= setup.patience
     if (confirmation := tally.confirmation) is not None:
         confirmed = (confirmation.tried >= setup.confirming_evals) & (confirmation.count > 0)
         reached = confirmed & is_reached(setup, confirmation.mean)

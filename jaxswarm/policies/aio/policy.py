@@ -62,8 +62,9 @@ class AIO(Policy):
         elite_share: The share of particles that keep their move; the others are mutated.
         reward_rate, penalty_rate: The automata's a and b. Two zeros freeze them.
 
-    >>> from jaxswarm.policies.aio import GeneticAlgorithm
-    >>> mixed = AIO(n_particles=50, populations=(ParticleSwarm(), GeneticAlgorithm()))
+    Examples:
+        >>> from jaxswarm.policies.aio import GeneticAlgorithm
+        >>> mixed = AIO(n_particles=50, populations=(ParticleSwarm(), GeneticAlgorithm()))
     """
 
     n_swarms: int = static(5)
