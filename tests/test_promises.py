@@ -270,9 +270,12 @@ def test_7_origins_and_offsets_change_neither_the_opening_nor_the_answer(policy)
 def test_8_new_numbers_are_fresh_and_compile_nothing(policy, compilations):
     before = search_rows(policy, [Terrain()] * RUNS, max_evals=500)
     compilations.clear()
-    moved = search_rows(policy, [Terrain(centre=-CENTRE)] * 5, seed=9, target=1e-5, patience=9_999)
-    np.testing.assert_allclose(moved.x, np.tile(-CENTRE, (5, 1)), atol=0.01)
-    assert (search_rows(policy, [Terrain()], BOX + 10).x >= 5).all()
+    # On an accelerator the size of a batch is a shape.
+    some, one = (5, 1) if jax.default_backend() == "cpu" else (RUNS, RUNS)
+    limits = {"seed": 9, "target": 1e-5, "patience": 9_999}
+    moved = search_rows(policy, [Terrain(centre=-CENTRE)] * some, **limits)
+    np.testing.assert_allclose(moved.x, np.tile(-CENTRE, (some, 1)), atol=0.01)
+    assert (search_rows(policy, [Terrain()] * one, BOX + 10).x >= 5).all()
     changed = jax.tree.map(lambda leaf: leaf * -0.5 if np.ndim(leaf) else leaf / 2, policy)
     after = search_rows(changed, [Terrain()] * RUNS, max_evals=500)
     # A descent ends on the very same point, but by another number of steps.

@@ -278,7 +278,7 @@ def test_functions_made_at_each_trace_do_not_recompile(fun, compilations):
 
 
 def test_sharded_args_and_a_mesh_do_not_disturb_a_batch():
-    mesh = jax.make_mesh((3,), ("rows",))
+    mesh = jax.make_mesh((3,), ("rows",), devices=jax.devices("cpu"))
     centres = jax.device_put(np.arange(3.0), jax.NamedSharding(mesh, jax.P("rows")))
     with jax.set_mesh(mesh):
         options = {"args": (centres,), "in_axes": 0, "policy": "pso"}

@@ -228,6 +228,20 @@ def test_points_are_told_in_any_order_in_parts_and_unasked(tmp_path):
     )
 
 
+def test_a_worker_that_loads_much_is_kept():
+    def loads(x):
+        import sys
+
+        if x[0] > 0:  # After a first call, against which loky measures growth.
+            vars(sys).setdefault("model", np.ones(50_000_000))
+        time.sleep(0.6)
+        return Output(x[0], extra={"pid": os.getpid()})
+
+    options = {"x0": [[0], [1], [2], [3], [4]], "max_evals": 5, "eval_timeout": 60, "record": True}
+    result = search(loads, [(0, 4)], **options)
+    assert result.evaluations.to_pandas()["pid"].nunique() == 1
+
+
 def test_a_deadline_keeps_the_finished_calls_of_its_step(monkeypatch):
     calls, now = [], [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])

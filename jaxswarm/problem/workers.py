@@ -141,7 +141,13 @@ class _Process:
                 os.setpgid(0, 0)
             threading.Thread(target=watch, daemon=True).start()
 
-        settings = {"JAX_ENABLE_X64": str(int(x64))}
+        settings = {
+            "JAX_ENABLE_X64": str(int(x64)),
+            # Otherwise the first worker to use JAX takes most of a GPU's memory.
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            # A worker that loky restarts for its size would be unknown to the watchdog.
+            "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",
+        }
         self.pool = loky.ProcessPoolExecutor(
             1, initializer=begin, initargs=(os.getpid(),), env=settings
         )
