@@ -128,15 +128,16 @@ def _local_minima(setup: Setup, run: Run) -> LocalMinima:
     best = search.best
     if best.violation is not None:
         best = select(best.violation == 0, best, best.worst())
-    x, score = minima.including(search.best_x, best, search.box, 1).in_order(setup.n_minima)
+    # A hair lower, the best point comes first even among minima of the very same value.
+    limits = jnp.finfo(best.value.dtype)
+    hair = 2 * limits.eps * jnp.minimum(abs(best.value), limits.max) + limits.tiny
+    minima = minima.including(search.best_x, best.replace(value=best.value - hair), search.box, 1)
+    x, score = minima.in_order(setup.n_minima)
     x = setup.box.snap(x if setup.chart is None else setup.chart.outward(x))
-    x = jnp.where(
-        (lax.iota(jnp.int32, setup.n_minima) == 0) & (score.value == best.value),
-        run.tally.best_x,
-        x,
-    )
-    x = jnp.where(score.value < jnp.inf, x, jnp.nan)
-    return LocalMinima(setup.layout.unflatten(x.T), score.value)
+    is_best = (lax.iota(jnp.int32, setup.n_minima) == 0) & (best.value < jnp.inf)
+    x, values = select(is_best, (run.tally.best_x, best.value), (x, score.value))
+    x = jnp.where(values < jnp.inf, x, jnp.nan)
+    return LocalMinima(setup.layout.unflatten(x.T), values)
 
 
 def presented(
