@@ -21,8 +21,8 @@ def tilted(x, shift):
 def batch(**options):
     shared = {"args": (np.linspace(0, 1, 20),), "in_axes": 0, "runs": 2, "max_evals": 400}
     shared |= {"x0": START, "target": -3.0, "history": 8, "constraints": lambda x, shift: x[0] - 1}
-    trained = jaxswarm.load_policy("portfolio")  # With the moves that the network picks among.
-    policy = trained.replace(moves=tuple(m for m in trained.moves if m in trained.outputs))
+    trained = jaxswarm.load_policy("portfolio")  # These others would only take time to compile.
+    policy = trained.replace(moves=tuple(m for m in trained.moves if m not in ("sqp", "model")))
     return jaxswarm.minimize_batch(tilted, BOX, policy=policy, **shared | options)
 
 

@@ -40,7 +40,7 @@ def test_a_file_is_plain_safetensors_with_a_version_and_a_checksum(path):
     with safetensors.safe_open(path, "numpy") as file:
         header = json.loads(file.metadata()["jaxswarm"])
         np.testing.assert_array_equal(file.get_tensor("0"), MATRIX.T)
-    assert (header["format"], header["kind"], len(header["checksum"])) == ("2", "policy", 64)
+    assert (header["format"], header["kind"], len(header["checksum"])) == ("3", "policy", 64)
 
 
 def test_any_flipped_bit_or_lost_tail_is_refused_by_name(path):

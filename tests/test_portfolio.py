@@ -12,6 +12,7 @@ import jaxswarm
 from jaxswarm import Portfolio
 from jaxswarm.learning.families import Kind, draw_task
 from jaxswarm.moves import MOVES
+from jaxswarm.running import loop
 
 D = 6
 BOX = [(-5, 5)] * D
@@ -63,13 +64,14 @@ def search(move, kind):
         ("probes", WELLS, 12_000),
         ("descent", NARROW, 150),
         ("multistart", NARROW, 150),
+        ("hops", WELLS, 4000),
     ],
 )
 def test_each_move_alone_solves_its_kind_of_problem(move, kind, budget):
     result = search(move, kind)
     assert result.fun <= 1e-8
     assert result.nfev <= budget
-    assert (result.njev > 0) == (move in ("descent", "multistart"))
+    assert (result.njev > 0) == (move in ("descent", "multistart", "hops"))
 
 
 @pytest.mark.parametrize("kind", [STEPS, SPOILT])
@@ -91,17 +93,53 @@ def test_a_thousand_dimensions_need_no_square_matrix():
 
 @pytest.mark.slow
 def test_the_trained_controller_beats_untrained_weights_on_a_short_budget():
-    task = draw_task(np.random.default_rng(2026), Kind("landscape", D, 1), 120, 100 * D)
+    task = draw_task(np.random.default_rng(2026), Kind("landscape", D, 1), 120, 200 * D)
 
     def decades(policy):
         options = {"args": task.args, "in_axes": task.in_axes, "policy": policy}
         errors = jaxswarm.minimize_batch(task.fun, task.bounds, **options, **task.options).fun
         return np.log10(np.maximum(np.asarray(errors), 1e-8))
 
-    trained = jaxswarm.load_policy("portfolio")  # With the moves that the network picks among.
-    trained = trained.replace(moves=tuple(m for m in trained.moves if m in trained.outputs))
+    trained = jaxswarm.load_policy("portfolio")
     gain = decades(trained.replace(params=None)) - decades(trained)
     assert gain.mean() > 3 * gain.std() / len(gain) ** 0.5
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        {"residuals"},
+        {"dear"},
+        {"constraints", "each constraint", "integers"},
+        {"constraints", "each constraint", "equalities", "dear"},
+    ],
+)
+def test_nothing_overrules_the_network(shown):
+    trained = jaxswarm.load_policy("portfolio")
+    params = jax.tree.map(np.array, trained.params)
+    params[max(params)]["bias"][trained.outputs.index("probes")] = 1e3
+    state = jaxswarm.init(BOX, policy="pso", max_evals=50_000, dtype=jnp.float32)
+    search = loop.view(*jax.device_put((state.setup, state.run)), 0)
+    search = search.replace(shows=frozenset({"few variables", *shown}), wants_agreement=True)
+    move = trained.replace(params=params).pick(jnp.ones(len(trained.inputs)), search)
+    assert trained.choices[move] == "probes"
+
+
+def test_a_smooth_problem_is_solved_early_in_its_budget():
+    options = {"args": (np.int32(NARROW),), "gradient": False, "target": 1e-8, "runs": 10}
+    result = jaxswarm.minimize_batch(landscape, BOX, max_evals=5000 * D, **options)
+    assert np.median(result.nfev) < 1000
+
+
+def test_minima_of_the_very_same_value_are_all_listed_with_the_best_point_first():
+    def himmelblau(p):
+        return (p[0] ** 2 + p[1] - 11) ** 2 + (p[0] + p[1] ** 2 - 7) ** 2
+
+    found = jaxswarm.minimize_batch(himmelblau, BOX[:2], minima=4, runs=10)
+    assert (np.sort(np.sign(found.minima.x) @ [1, 2]) == [-3, -1, 1, 3]).all()  # One a quadrant.
+    np.testing.assert_array_equal(found.minima.x[:, 0], found.x)
+    np.testing.assert_array_equal(found.minima.fun[:, 0], found.fun)
+    assert found.minima.fun.max() < 1e-20
 
 
 def test_a_schedule_divides_the_budget():

@@ -111,7 +111,8 @@ def rollouts_of(best, final, reward=None):
     best = np.array(best, float)
     progress = np.broadcast_to(np.arange(best.shape[1]) / best.shape[1], best.shape)
     valid = ~np.isnan(best)
-    return Rollouts(None, None, reward, best, progress, valid, np.array(final, float), None, None)
+    final, spent = np.array(final, float), valid.mean(1)
+    return Rollouts(None, None, reward, best, progress, valid, final, None, spent, None)
 
 
 def test_the_reward_is_the_decades_that_the_error_fell():
@@ -148,6 +149,13 @@ def test_rewards_stay_finite_when_searches_fail(optimum):
     assert (some.reward[1] == 0).all()
     none = advantages.rewards_of(rollouts_of([[np.inf, np.inf]], [np.inf]), optimum, None, 0)
     assert (none.reward == 0).all()
+
+
+def test_thrift_charges_for_each_tenfold_of_the_evaluations():
+    rollouts = rollouts_of([[1, 1, 1], [1, np.nan, np.nan]], [1, 1])
+    rollouts = rollouts._replace(progress=np.array([[1e-3, 0.01, 0.1]] * 2), spent=np.r_[1, 0.1])
+    reward = advantages.rewards_of(rollouts, 0, 1e-3, haste=0, thrift=0.5).reward
+    np.testing.assert_allclose(reward[..., 0], [[-0.5, -0.5, -0.5], [-1, 0, 0]])
 
 
 def test_a_policys_own_rewards_are_kept():

@@ -67,7 +67,17 @@ def assert_rewritten_whole(original, copy, unused=()):
 
 
 # A hash that is no longer made, and what the Portfolio can do without or work out.
-REPLACED = "args", "constrained", "observation", "members/position", "members/velocity", "draws"
+# No schedule overrules a network now.
+OVERRIDE = "integer_schedule"
+REPLACED = (
+    OVERRIDE,
+    "args",
+    "constrained",
+    "observation",
+    "members/position",
+    "members/velocity",
+    "draws",
+)
 
 
 def fixtures_of(kind, which=lambda name: True):
@@ -108,7 +118,8 @@ def test_every_version_has_every_kind_of_file():
 def test_a_policy_keeps_every_setting_and_weight(path, copy):
     policy = jaxswarm.load_policy(path)
     jaxswarm.save_policy(policy, copy)
-    assert contents(path).items() <= contents(copy).items()
+    kept = {place: value for place, value in contents(path).items() if OVERRIDE not in place}
+    assert kept.items() <= contents(copy).items()
     weights = [value[2] for place, value in contents(path).items() if place[:1] == ("params",)]
     loaded = jax.tree.leaves(getattr(policy, "params", None))
     assert sorted(weights[: len(loaded)]) == sorted(leaf.tobytes() for leaf in loaded)
@@ -216,7 +227,7 @@ def test_a_training_checkpoint(path, copy):
         fun, options = portfolio.valley, portfolio.TRAINING
     options = options | {"ppo": jaxswarm.PPO(**call["ppo"]), "checkpoint": copy, "resume": True}
     jaxswarm.train(call["policy"], fun, BOX, **options)
-    assert_rewritten_whole(path, copy, ["build"])
+    assert_rewritten_whole(path, copy, ["build", OVERRIDE])
     done = options["iterations"]
     training = jaxswarm.train(call["policy"], fun, BOX, **options | {"iterations": done + 1})
     assert [row["iteration"] for row in training.log] == [*range(1, done + 2)]

@@ -100,13 +100,13 @@ def gather(
                     program = program_for(
                         roll_out, *inputs, alone=True, capacity=capacity, in_turn=in_turn
                     )
-                    compiled = compiled_for(program, "training", *inputs)  # Once, not in threads.
-                    held += _bytes(compiled.out_info)
+                    held += _bytes(program.eval_shape(*inputs))
                     if held > MOST_BYTES:
                         raise ValueError(
                             f"an iteration's decisions would take over {MOST_BYTES >> 30} GiB; "
                             "lower max_evals, problems or rollouts"
                         )
+                    compiled = compiled_for(program, "training", *inputs)  # Once, not in threads.
                     queued.append((task, pool.submit(_call, compiled, inputs, x64)))
         return [Episode(task, future.result()) for task, future in queued]
     finally:

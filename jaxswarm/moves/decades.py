@@ -102,6 +102,13 @@ class Stretch(struct.PyTreeNode):
         return lax.cond((self.rate > 0).any(), bend, lambda: points)
 
 
+def best_is_small(search: Search) -> Array:
+    """Whether the best point shows that some variable spans decades."""
+    box = search.box
+    size = abs(search.best_x) - abs(_near_wall(box))
+    return (may_span_decades(box) & (size > 0) & (size < _SMALL * box.width)).any()
+
+
 def may_span_decades(box: Box) -> Array:
     one_sign = (box.lower >= 0) | (box.upper <= 0)
     wide = one_sign & (box.width > _LEAST_RATIO * abs(_near_wall(box)))

@@ -15,7 +15,7 @@ from jaxswarm.core.minima import Arrival
 from jaxswarm.core.policy import Feedback, Proposal, Search, static
 from jaxswarm.core.score import Score, select, take
 from jaxswarm.moves import common, curvature, differences, starts
-from jaxswarm.moves.decades import Stretch
+from jaxswarm.moves.decades import Stretch, best_is_small
 from jaxswarm.moves.move import Move, Report
 
 # How slopes are found, in the order that they are tried: also the differences for each variable.
@@ -115,12 +115,16 @@ class DescentMove(Move):
         box = search.box
         # A descent leaves its own path for a better point that another move has found.
         overtaken = jnp.logical_not(self.anywhere) & (search.best.standing != old.descended_to)
-        stretch = Stretch.drawn(search, blind=self.anywhere)
+        # A blind start may have stalled in the wrong stretch, so the best one goes on in another.
+        leads = (old.started_at < jnp.inf) & (old.score.standing == search.best.standing)
+        overtaken |= old.finished & leads & best_is_small(search)
+        blind = self.anywhere & ~overtaken
+        stretch = Stretch.drawn(search, blind)
         best, uniform = stretch.inward(box, search.best_x), search.sample("start", 1)
         shake = box.width * search.stream.normal("hop", best.shape, box.dtype)
         shaken = best + shake * common.log_uniform(search, "hop size", *_HOPS)
         near = jnp.where(self.redraws, jnp.where(_drawn_run(search), uniform, best), shaken)
-        start = jnp.where(self.anywhere, uniform, jnp.where(overtaken, best, near))
+        start = jnp.where(blind, uniform, jnp.where(overtaken, best, near))
         # Its first step is a line of no length, which evaluates the start.
         fresh = self.init(search).replace(
             x=box.confine(start),
@@ -130,7 +134,7 @@ class DescentMove(Move):
             finished=jnp.bool_(False),
             descended_to=jnp.where(overtaken, search.best.standing, old.descended_to),
             stretch=stretch,
-            started_at=jnp.where(self.anywhere, -1, 1) * jnp.full_like(old.started_at, jnp.inf),
+            started_at=jnp.where(blind, -1, 1) * jnp.full_like(old.started_at, jnp.inf),
         )
         return select(old.finished | overtaken, fresh, old)
 
