@@ -88,10 +88,9 @@ def test_under_noise_a_rollout_is_judged_by_its_true_value():
         assert (rollouts.best[rollouts.valid] > 0).all()  # A lucky value would be far below.
 
 
-T = np.linspace(0, 3, 20)
 SPECIALITIES = {
     "least squares": (
-        lambda p, rate: p[0] * jnp.cos(p[1] * T) - jnp.cos(rate * T) + 0.01 * np.sin(99 * T),
+        lambda p, top: jnp.stack([30 * (p[0] - 2 * p[1]), p[0] - top, 0.1]),
         {"loss": "linear"},
     ),
     "sqp": (

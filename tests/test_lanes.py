@@ -35,6 +35,7 @@ def index(x, size):
 # Each takes two matrices of shape (3, 4) and returns one.
 OPERATIONS = [
     lambda a, b: a * b - SHARED,
+    lambda a, b: a + jax.grad(lambda x: x + jnp.sin(x))(b[0, 0]),
     lambda a, b: jnp.where(a > b, a, 0.5),
     lambda a, b: jnp.clip(a, b.min(), 0.3) ** 3,
     lambda a, b: a - b.sum(0) + b.max(1, keepdims=True) * a.prod(),

@@ -48,7 +48,7 @@ REUSES = 4  # From this many uses on, a value is worth storing.
 
 def _elementwise(lanes: Lanes, equation: Any, inputs: list[Value]) -> list[Any]:
     shape = (*equation.outvars[0].aval.shape, lanes.width)
-    takes_scalars = equation.primitive.name not in ("select_n", "clamp")
+    takes_scalars = equation.primitive.name not in ("select_n", "clamp", "add_any")
 
     def full(value: Value) -> Any:
         own = np.shape(value.array)
