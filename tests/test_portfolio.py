@@ -110,7 +110,7 @@ def test_the_trained_controller_beats_untrained_weights_on_a_short_budget():
     [
         {"residuals"},
         {"dear"},
-        {"constraints", "each constraint", "integers"},
+        {"constraints", "each constraint", "integers", "many integers"},
         {"constraints", "each constraint", "equalities", "dear"},
     ],
 )

@@ -30,6 +30,7 @@ SHOWABLE = SLOPES | {
     "constraints",
     "equalities",
     "integers",
+    "many integers",  # A third of the variables, or more.
     "few variables",
     "each constraint",  # Their number is known, and their slopes fit in memory.
     "unsized",  # No call has shown yet how many constraints or residuals there are.

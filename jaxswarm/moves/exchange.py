@@ -46,10 +46,11 @@ class ExchangeMove(Move):
 
     A candidate changes one or two integers at random, and then others greedily, until the linear
     model has it feasible and no step is a gain. The model comes from x's unit neighbours, so it is
-    exact for linear constraints however they are written. Real variables stay as they are.
+    exact for linear constraints however they are written. Real variables stay as they are,
+    so it is left out where they are most of the problem.
     """
 
-    needs: ClassVar[frozenset[str]] = frozenset({"integers", "few variables"})
+    needs: ClassVar[frozenset[str]] = frozenset({"many integers", "few variables"})
 
     def init(self, search: Search) -> Exchange:
         box, zero, unscored = search.box, jnp.int32(0), search.best.worst()

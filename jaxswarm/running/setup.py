@@ -80,6 +80,7 @@ def make_setup(limits: Limits, options: Options, dtype: np.dtype) -> tuple[Setup
     )
     shown = {
         "integers": box.integral is not None,
+        "many integers": box.integral is not None and bool(box.integral.mean() >= 1 / 3),
         "few variables": layout.dimension <= FEW_VARIABLES,
     }
     first = jax.tree.map(lambda leaf: leaf[0], rows._replace(valid=None))
