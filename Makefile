@@ -3,17 +3,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-benchmarks lint docs
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/fertility.py
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m pytest --numprocesses auto --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --dist loadfile -m "not slow" $(ARGS) $(TESTS)
 
 # The examples in the docs, and the papers' results at a small size.
 test-slow: $(VENV)/test.installed
-	$(BIN)/python -m pytest --numprocesses auto -m slow $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto -m slow $(ARGS) $(TESTS)
+
+test-benchmarks: $(VENV)/benchmarks.installed
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python benchmarks/tiny.py
+
+docs: $(VENV)/docs.installed
+	$(BIN)/mkdocs build
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

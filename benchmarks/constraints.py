@@ -50,11 +50,9 @@ class Counted:
 
 def slsqp(problem, box, rng, exact):
     """In a unit box with a scaled value, and aimed just inside, which all help it."""
-    low, width, slopes = (
-        box[:, 0],
-        np.ptp(box, axis=1),
-        functools.lru_cache(1)(lambda x: jax.device_get(problem.slopes(np.frombuffer(x)))),
-    )
+    low = box[:, 0]
+    width = np.ptp(box, axis=1)
+    slopes = functools.lru_cache(1)(lambda x: jax.device_get(problem.slopes(np.frombuffer(x))))
 
     def part(index, scale, shift=0.0):
         def values(u):
@@ -157,10 +155,8 @@ def published(options):
             for name, exact in (("ours", "auto"), ("by differences", False))
         }
         for row, design in enumerate(group):
-            ends, leeway = (
-                {name: each[row] for name, each in ours.items()},
-                DIGITS * max(abs(design.optimum), 0.01),
-            )
+            ends = {name: each[row] for name, each in ours.items()}
+            leeway = DIGITS * max(abs(design.optimum), 0.01)
             enough = design.optimum + leeway
             run = functools.partial(
                 peer_runs,
@@ -237,10 +233,8 @@ def integers(options):
         gaps = collections.defaultdict(list)
         for seed in range(options.runs):
             p = family(np.random.default_rng(seed))
-            least, settings = (
-                p.optimum(),
-                {"integrality": p.integral, "constraints": p.constraint, "args": (p.cost,)},
-            )
+            least = p.optimum()
+            settings = {"integrality": p.integral, "constraints": p.constraint, "args": (p.cost,)}
             settings["target"] = least + 1e-6 * abs(least)  # Only to save time.
             for name, exact in ("ours", "auto"), ("by differences", False):
                 found = jaxswarm.minimize(

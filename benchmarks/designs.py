@@ -48,10 +48,8 @@ def knapsack_of_five_limits(rng):
 
 def assignment(rng, size=7):
     one, ones = np.eye(size), np.ones(size)
-    matrix, cost = (
-        np.vstack([np.kron(one, ones), np.kron(ones, one)]),
-        rng.integers(1, 100, size**2),
-    )
+    matrix = np.vstack([np.kron(one, ones), np.kron(ones, one)])
+    cost = rng.integers(1, 100, size**2)
     return Linear(cost.astype(float), matrix, 1, 1, np.ones(size**2), np.ones(size**2, bool))
 
 
@@ -61,10 +59,8 @@ def jobs_on_machines(rng, machines=4, jobs=15):
     matrix = np.vstack(
         [np.tile(np.eye(jobs), machines), np.kron(np.eye(machines), np.ones(jobs)) * hours.ravel()]
     )
-    lower, upper = (
-        np.r_[np.ones(jobs), np.full(machines, -np.inf)],
-        np.r_[np.ones(jobs), 0.8 * hours.sum(1) / machines],
-    )
+    lower = np.r_[np.ones(jobs), np.full(machines, -np.inf)]
+    upper = np.r_[np.ones(jobs), 0.8 * hours.sum(1) / machines]
     return Linear(
         rng.integers(10, 51, count).astype(float),
         matrix,
@@ -83,10 +79,8 @@ def depots(rng, sites=6, towns=8):
     served = np.hstack([np.zeros((towns, sites)), np.tile(np.eye(towns), sites)])
     load = np.hstack([-np.diag(capacity), np.kron(np.eye(sites), demand)])
     cost = np.r_[rng.uniform(100, 250, sites), (10 * distance * demand).ravel()]
-    lower, upper = (
-        np.r_[np.ones(towns), np.full(sites, -np.inf)],
-        np.r_[np.ones(towns), np.zeros(sites)],
-    )
+    lower = np.r_[np.ones(towns), np.full(sites, -np.inf)]
+    upper = np.r_[np.ones(towns), np.zeros(sites)]
     return Linear(
         cost,
         np.vstack([served, load]),

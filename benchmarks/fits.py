@@ -227,10 +227,8 @@ def speed(options):
         ours = functools.partial(jaxswarm.curve_fit, model, t, ys, bounds)
         theirs = functools.partial(optimistix_fits(model, bounds), np.float32(t), np.float32(ys))
         default, _, _ = ours(), ours(dtype=jnp.float32), parts.timed(theirs)
-        (fits, seconds), (sums, their_seconds) = (
-            parts.timed(ours, dtype=jnp.float32),
-            parts.timed(theirs),
-        )
+        fits, seconds = parts.timed(ours, dtype=jnp.float32)
+        sums, their_seconds = parts.timed(theirs)
         shares = {"good": default.fun, "good in float32": fits.fun, "optimistix good": sums}
         yield (
             {"model": name}

@@ -93,11 +93,9 @@ def bads(fun, problem, max_evals, seed):
     """PyBADS (Acerbi and Ma, 2017), from the centre and then from random points."""
     import pybads
 
-    rng, start, (lower, upper) = (
-        np.random.default_rng(seed),
-        problem.bounds.mean(1),
-        problem.bounds.T,
-    )
+    rng = np.random.default_rng(seed)
+    start = problem.bounds.mean(1)
+    lower, upper = problem.bounds.T
     margin = (upper - lower) / 10
     while True:
         options = {

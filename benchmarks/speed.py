@@ -114,6 +114,20 @@ def cma(options):
         yield row
 
 
+def crowds(options):
+    """Large batches in float32, of 6,400 evaluations on 10-D Rosenbrock: million a second"""
+    for searches in (4096, 32_768)[: options.cases]:
+        shape = Shape(searches, 16, 10, 400).shrunk(options)
+        calls = {
+            "default": ours(rosenbrock, shape, options.default, gradient=False),
+            "evosax's CMA-ES": evosax_cma(rosenbrock, SIDE, *shape),
+            "our PSO": ours(rosenbrock, shape),
+            "evosax's PSO": evosax_pso(rosenbrock, SIDE, *shape),
+        }
+        speeds = {name: shape.evaluations / fastest(call)[1] / 1e6 for name, call in calls.items()}
+        yield {"searches": shape.searches} | speeds
+
+
 def default(options):
     """The default at its own settings, and inside `jax.jit`: 512 searches x 10-D x 6,400"""
     shape = Shape(512, 16, 10, 400).shrunk(options)
@@ -190,5 +204,5 @@ def large(options):
 
 if __name__ == "__main__":
     sizes = {"default": (DEFAULT, "pso"), "shrink": (1, 1000), "cases": (None, 1)}
-    chosen = [cma, default, pso, release, first, python, memory, large]
+    chosen = [cma, crowds, default, pso, release, first, python, memory, large]
     parts.main(__file__, __doc__, chosen, **sizes)
