@@ -39,14 +39,13 @@ def row(name, **wanted):
     return [each for each in record(name)["rows"] if wanted.items() <= each.items()][-1]
 
 
-def best(found, peers, choose=max):
-    peer = choose((peer for peer in peers if peer in found), key=found.get)
+def best(found, peers):
+    peer = max(peers, key=found.get)
     return {"jaxswarm": found["ours"], peer: found[peer]}
 
 
-def by_optimiser(name, column, **wanted):
-    rows = (each for each in record(name)["rows"] if wanted.items() <= each.items())
-    return {each["optimiser"]: each[column] for each in rows}
+def by_optimiser(name, column):
+    return {each["optimiser"]: each[column] for each in record(name)["rows"]}
 
 
 def contests():
@@ -56,19 +55,17 @@ def contests():
     yield "Hard regressions", "share solved", best(fits, ["SciPy", "lmfit"])
     published = record("constraints-published")["rows"][-2]
     yield "Constrained problems", "share solved", best(published, ["SLSQP", "evolution"])
-    small = row("bbob-small", **{"evaluations a variable": 20, "variables": 5})
-    peers = "COBYQA", "lq-CMA-ES", "Optuna", "PyBADS"
-    yield "100 evaluations in 5-D", "BBOB score", best(small, peers)
-    tasks = record("simulators-tuning")["rows"][:-1]
-    errors = {"jaxswarm": sum(t["ours"] / t["Optuna"] for t in tasks) / len(tasks), "Optuna": 1}
-    yield "Tuning scikit-learn", "relative error; lower is better", errors
     yield "Noise", "decades below the noise", best(row("simulators-noise"), ["pycma"])
-    general = row("bbob-scores", variables=10)
-    yield "10,000 evaluations in 10-D", "BBOB score", best(general, ["pycma", "L-SHADE"])
     classics = by_optimiser("minima-classics", "median evaluations")
     yield "Classical functions", "evaluations; lower is better", best(classics, ["dual annealing"])
-    errors = by_optimiser("minima-clusters", "median error", atoms=38)
-    yield "38 atoms", "median error; lower is better", best(errors, errors.keys() - {"ours"}, min)
+    for group in ("weak structure", "moderate"):
+        scores = best(row("bbob-groups", group=group), ["pycma", "L-SHADE", "dual annealing"])
+        yield f"BBOB: {group}", "score in 10-D", scores
+    speed = row("fits-speed", model="damped cosines")["times as fast"]
+    yield "Many fits on a CPU", "relative speed", {"jaxswarm": speed, "optimistix": 1}
+    crowd = row("speed-crowds-gpu")
+    speeds = {"jaxswarm": crowd["default"], "evosax": crowd["evosax's CMA-ES"]}
+    yield "Many searches on a GPU", "million evaluations a second", speeds
 
 
 def picture():
