@@ -57,7 +57,7 @@ def contests():
     yield "Constrained problems", "share solved", best(published, ["SLSQP", "evolution"])
     yield "Noise", "decades below the noise", best(row("simulators-noise"), ["pycma"])
     classics = by_optimiser("minima-classics", "median evaluations")
-    yield "Classical functions", "evaluations; lower is better", best(classics, ["dual annealing"])
+    yield "Classical functions", "evaluations (fewer wins)", best(classics, ["dual annealing"])
     for group in ("weak structure", "moderate"):
         scores = best(row("bbob-groups", group=group), ["pycma", "L-SHADE", "dual annealing"])
         yield f"BBOB: {group}", "score in 10-D", scores
@@ -65,11 +65,12 @@ def contests():
     yield "Many fits on a CPU", "relative speed", {"jaxswarm": speed, "optimistix": 1}
     crowd = row("speed-crowds-gpu")
     speeds = {"jaxswarm": crowd["default"], "evosax": crowd["evosax's CMA-ES"]}
-    yield "Many searches on a GPU", "million evaluations a second", speeds
+    yield "Batches on a GPU", "million evaluations/s", speeds
 
 
 def picture():
-    figure = Figure((11, 3.4), layout="constrained")
+    figure = Figure((12.5, 3.8), layout="constrained")
+    figure.get_layout_engine().set(hspace=0.12, wspace=0.06)
     for ax, (title, measure, bars) in zip(figure.subplots(2, 4).flat, contests(), strict=True):
         drawn = ax.barh(list(bars), list(bars.values()), color=[OUR_COLOUR, THEIR_COLOUR])
         ax.bar_label(drawn, fmt="%.3g", padding=3)
@@ -83,4 +84,4 @@ def picture():
 if __name__ == "__main__":
     for page in (ROOT / "docs").glob("*.md"):
         page.write_text(filled(page.read_text()))
-    picture().savefig(ROOT / "docs" / "images" / "specialists.png", dpi=90)
+    picture().savefig(ROOT / "docs" / "images" / "specialists.png", dpi=80, bbox_inches="tight")
