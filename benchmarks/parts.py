@@ -83,6 +83,7 @@ def main(script, description, parts, **sizes):
     for name in options.parts or parts:
         title = parts[name].__doc__.splitlines()[0]
         rows = [{k: _plain(v) for k, v in row.items()} for row in parts[name](options)]
+        jax.config.update("jax_enable_x64", False)  # Importing sif2jax turns it on.
         print(f"## {title}\n\n{as_markdown(rows)}\n", flush=True)
         if is_full:
             command = f"python benchmarks/{Path(script).name} {name}"
