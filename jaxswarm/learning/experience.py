@@ -56,10 +56,9 @@ class Task:
         if self.tolerance is not None and not 0 < self.tolerance < math.inf:
             raise ValueError(f"tolerance must be positive and finite, not {self.tolerance!r}")
 
-    def job(self, policy: LearnedPolicy, seed: int, crosschecks: bool = True) -> Job:
+    def job(self, policy: LearnedPolicy, seed: int) -> Job:
         sized = policy.replace(n_particles=self.n_particles or policy.n_particles)
         options: dict[str, Any] = ({} if self.float64 else {"dtype": np.float32}) | self.options
-        options["crosschecks"] = crosschecks
         if options.get("loss") is not None:
             options["loss"] = Loss(options["loss"], options.pop("f_scale", 1.0))
             options.setdefault("agreement", "auto")
@@ -77,9 +76,7 @@ class Episode(NamedTuple):
     rollouts: Rollouts
 
 
-def gather(
-    policy: LearnedPolicy, tasks: Iterable[Task], rollouts: int, seed: int, crosschecks: bool = True
-) -> list[Episode]:
+def gather(policy: LearnedPolicy, tasks: Iterable[Task], rollouts: int, seed: int) -> list[Episode]:
     """Searches each problem `rollouts` times, a problem a core."""
     in_turn = geometry.is_cpu(precision.default_device())
     runs = np.arange(rollouts, dtype=np.int32)
@@ -90,7 +87,7 @@ def gather(
         for task in tasks:
             if not isinstance(task, Task):
                 raise TypeError(f"family must return Tasks, not {type(task).__name__}")
-            job = task.job(policy, seed, crosschecks)
+            job = task.job(policy, seed)
             x64 = job.setup.box.dtype == np.float64
             with job.running():
                 capacity = _capacity(job.setup)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from scipy.optimize import NonlinearConstraint
 from jaxswarm.learning.experience import Family, Task
 from jaxswarm.objectives.family import designs, fits, landscapes
 from jaxswarm.problem.variables import Choice, Int
+from jaxswarm.running.setup import most_dear_evals
 
 TOLERANCE = 1e-8
 _FIT_TOLERANCE = 1e-4  # Of a least sum of squares of 1.
@@ -177,7 +179,7 @@ def draw_budget(rng: np.random.Generator, kind: Kind) -> int:
         return round(kind.dimension * np.exp(rng.uniform(*np.log(kind.budgets))))
     usual = rng.random() < 0.96 or kind.dimension > 10
     decades = rng.triangular(1.8, 3.1, 3.4) if usual else rng.uniform(3, 3.75)
-    return max(int(kind.dimension * 10**decades), min(max(100 * kind.dimension, 500), 1200) + 1)
+    return max(int(kind.dimension * 10**decades), most_dear_evals(kind.dimension) + 1)
 
 
 def draw_floor(rng: np.random.Generator, kind: Kind) -> float:
@@ -192,7 +194,7 @@ def general_family(problems: int, kinds: Sequence[Kind] = KINDS) -> Family:
 
     def draw(rng: np.random.Generator) -> list[Task]:
         counts: list[int] = rng.multinomial(problems, shares / shares.sum()).tolist()
-        return [
+        tasks = [
             draw_task(
                 rng,
                 kind,
@@ -203,5 +205,7 @@ def general_family(problems: int, kinds: Sequence[Kind] = KINDS) -> Family:
             for kind, count in zip(kinds, counts, strict=True)
             for start in range(0, count, _SHARING_A_BUDGET)
         ]
+        # These functions are our own, and checking each task slows every iteration.
+        return [dataclasses.replace(t, options=t.options | {"crosschecks": False}) for t in tasks]
 
     return draw

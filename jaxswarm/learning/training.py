@@ -146,8 +146,7 @@ def train(
             remove_partial_writes(log)
         for iteration in range(len(run.log), iterations):
             rng = np.random.default_rng([*words, iteration])
-            tasks = family(rng)
-            episodes = gather(run.policy, tasks, rollouts, int(rng.integers(2**63)), not run.log)
+            episodes = gather(run.policy, family(rng), rollouts, int(rng.integers(2**63)))
             if not episodes:
                 raise ValueError("family returned no problems")
             n_observed = episodes[0].rollouts.observation.shape[-1]

@@ -77,7 +77,7 @@ class Options:
     loss: Loss | None = _only(None)
     reserved_evals: int = _only(0)
     skipped: Any = _only(None)
-    crosschecks: bool = _only(True)  # Training checks its first problems alone.
+    crosschecks: bool = _only(True)  # Off for the generated family.
 
     @classmethod
     def names(cls, call: str) -> list[str]:

@@ -108,7 +108,12 @@ def _is_dear(setup: Setup) -> bool:
         return False
     if is_traced(setup.max_evals) or dimension > model.MOST_DIMENSIONS or knows_the_way:
         return False
-    return bool(setup.max_evals <= np.clip(_DEAR_EVALS * dimension, *_DEAR_RANGE))
+    return bool(setup.max_evals <= most_dear_evals(dimension))
+
+
+def most_dear_evals(dimension: int) -> int:
+    """The largest budget that counts as small."""
+    return int(np.clip(_DEAR_EVALS * dimension, *_DEAR_RANGE))
 
 
 def _without_skipped(rows: Any, rank: int, skipped: Any) -> Any:

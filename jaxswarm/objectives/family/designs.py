@@ -47,13 +47,18 @@ def units(dimension: int) -> np.ndarray:
     return np.resize(np.array([30, 1, 6, 1], np.float32), dimension)
 
 
+def _softened(shape: Landscape, power: float) -> Landscape:
+    """A smooth, straight bowl, with each stiffness divided by this power of itself."""
+    softening = np.linalg.norm(shape.frame, axis=1, keepdims=True) ** -power
+    return smoothed(shape)._replace(frame=softening * shape.frame, bend=0 * shape.bend)
+
+
 def draw_stepped(rng: np.random.Generator, dimension: int) -> Landscape:
     """A member for `stepped_landscape`, whose optimum lies on whole steps. Most are smooth."""
     shape, steps = draw_landscape(rng, dimension), units(dimension)
     centre = np.where(steps > 1, np.round(shape.centre * steps) / steps, shape.centre)
     if rng.random() < 0.75:
-        softening = np.linalg.norm(shape.frame, axis=1, keepdims=True) ** -0.6
-        shape = smoothed(shape)._replace(frame=softening * shape.frame, bend=0 * shape.bend)
+        shape = _softened(shape, 0.6)
     return shape._replace(centre=centre)
 
 
@@ -98,8 +103,7 @@ def draw_design(
     for index in reversed(range(equalities)):
         shape.centre[index] -= surfaces(shape.centre, equalities)[index]
     if rng.random() < 0.65:
-        softening = np.linalg.norm(shape.frame, axis=1, keepdims=True) ** -rng.uniform(0.3, 1)
-        shape = smoothed(shape)._replace(frame=softening * shape.frame, bend=0 * shape.bend)
+        shape = _softened(shape, rng.uniform(0.3, 1))
         shape = shape._replace(scale=10 ** rng.uniform(-1.5, 1.5), power=1.0)
     involved = rng.random((count, dimension)).argsort(1) < rng.integers(2, dimension + 1)
     normals = involved * rng.normal(size=involved.shape)
@@ -162,8 +166,7 @@ def labelled(x: list[Any], member: tuple[Landscape, Any]) -> Array:
 def draw_labelled(rng: np.random.Generator, dimension: int) -> tuple[Landscape, Any]:
     shape, steps = draw_landscape(rng, dimension), units(1)[0]
     if rng.random() < 0.5:
-        softening = np.linalg.norm(shape.frame, axis=1, keepdims=True) ** -0.7
-        shape = smoothed(shape)._replace(frame=softening * shape.frame, bend=0 * shape.bend)
+        shape = _softened(shape, 0.7)
     levels, centre = rng.uniform(-1, 1, N_LABELS), shape.centre.copy()
     centre[:2] = rng.choice(levels), np.round(centre[1] * steps) / steps
     return shape._replace(centre=centre), levels
