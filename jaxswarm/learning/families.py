@@ -12,13 +12,14 @@ import numpy as np
 from scipy.optimize import NonlinearConstraint
 
 from jaxswarm.learning.experience import Family, Task
-from jaxswarm.objectives.family import designs, fits, landscapes
+from jaxswarm.objectives.family import designs, fits, landscapes, tuning
 from jaxswarm.problem.variables import Choice, Int
 from jaxswarm.running.setup import most_dear_evals
 
 TOLERANCE = 1e-8
 _FIT_TOLERANCE = 1e-4  # Of a least sum of squares of 1.
 _DESIGN_TOLERANCE = 1e-5
+_TUNING_TOLERANCE = 3e-3  # Of an error that levels off at 1.
 _SHARING_A_BUDGET = 16  # Each task is traced afresh, which costs as much as a search.
 
 
@@ -62,23 +63,26 @@ FORMS = {
     "mixed": Form(designs.stepped_landscape, designs.draw_stepped, designs.stepped_fence),
     "knapsack": Form(designs.forgone, designs.draw_knapsack, designs.overweight, (0, 1), False),
     "labelled": Form(designs.labelled, designs.draw_labelled),
+    "tuning": Form(tuning.validation_error, tuning.draw_tuning),
 }
 
 _FITS, _DESIGNS = (4000, 4000), (150, 1500)
 # The slowest come first, so that the cores finish an iteration together.
 KINDS = (
-    Kind("glassy design", 16, 0.2, gradient=True, budgets=(60, 400), constraints=(60, 0)),
-    Kind("packing", 36, 0.5, gradient=True, budgets=(100, 700)),
+    Kind("glassy design", 16, 0.15, gradient=True, budgets=(60, 300), constraints=(60, 0)),
+    Kind("packing", 36, 0.4, gradient=True, budgets=(100, 500)),
     Kind("knapsack", 24, 0.4, gradient=True, budgets=(60, 400)),
-    # Without slopes, these budgets bring in the model.
-    Kind("landscape", 9, 0.3, budgets=(10, 100)),
-    Kind("landscape", 5, 0.8, budgets=(10, 100)),
-    Kind("landscape", 2, 0.9, budgets=(10, 200)),
+    Kind("mixed", 24, 0.15, gradient=True, budgets=(30, 200)),
+    # Without slopes, these budgets bring in the model and the survey.
+    Kind("tuning", 6, 0.7, budgets=(6, 20)),
+    Kind("landscape", 9, 0.35, budgets=(10, 60)),
+    Kind("landscape", 5, 0.9, budgets=(10, 100)),
+    Kind("landscape", 2, 1.5, budgets=(10, 200)),
     Kind("labelled", 5, 0.4, budgets=(10, 60)),
-    Kind("noisy", 3, 0.4, budgets=(15, 150)),
+    Kind("noisy", 3, 0.35, budgets=(15, 150)),
     Kind("design", 4, 0.5, budgets=(10, 100), constraints=(3, 0)),
     Kind("design", 4, 0.25, budgets=(15, 100), constraints=(1, 1)),
-    Kind("curve", 7, 1.3, gradient=True, budgets=_FITS),
+    Kind("curve", 7, 1, gradient=True, budgets=_FITS),
     Kind("curve", 7, 0.6, budgets=_FITS),
     Kind("curve", 4, 1.5, gradient=True, float64=False, budgets=_FITS),
     Kind("design", 5, 1.5, gradient=True, budgets=_DESIGNS, constraints=(4, 0)),
@@ -151,12 +155,14 @@ def draw_task(
         case "labelled":
             steps = int(designs.units(1)[0])
             bounds = [Choice(range(designs.N_LABELS)), Int(-steps, steps), *map(tuple, bounds[2:])]
+        case "tuning":
+            bounds, tolerance = tuning.settings(kind.dimension), _TUNING_TOLERANCE
         case "curve":
             wrapper, floor, tolerance = _unraised, 1.0, _FIT_TOLERANCE
             options["loss"] = "linear"
     if kind.agreement:
         options["agreement"] = kind.agreement
-    elif form.is_solvable and kind.form not in ("curve", "noisy"):
+    elif form.is_solvable and kind.form not in ("curve", "noisy", "tuning"):
         options["target"] = floor + tolerance
     return Task(
         functools.partial(wrapper, form.fun),

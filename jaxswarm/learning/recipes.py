@@ -44,16 +44,21 @@ def _topology_problems(rng: np.random.Generator) -> list[Task]:
 
 
 # The first weights never saw these moves and features, so training needs a hint of where to look.
-# Each score is added to a move's if the feature is on.
+# Each score, times about the sign of the feature, is added to a move's.
 _HEAD_STARTS: dict[str, dict[str, float]] = {
     "usable: least squares": {"least squares": 8},
-    "usable: sqp": {"sqp": 5.5, "exchange": 3, "model": 5},
+    "usable: sqp": {"sqp": 5.5, "exchange": 3, "model": 5, "survey": 3},
     "usable: exchange": {"exchange": 7},
-    "dear": {"model": 10, "exchange": -3},
-    "has noise": {"model": 13},
-    "has equalities": {"model": -7, "sqp": 1},
+    "dear": {"model": 10, "survey": 8, "exchange": -3},
+    "has noise": {"model": 13, "survey": 13},
+    "has labels": {"survey": 3},
+    "progress": {"survey": -2},
+    "dimension": {"survey": -1},
+    "has equalities": {"model": -7, "survey": -7, "sqp": 1},
+    "usable: slow cloud": {"slow cloud": 1.5},
     "counts starts": {"multistart": 3},
 }
+_LIKENESSES = {"hops": "descent", "slow cloud": "medium cloud"}
 _HIDDEN = (128, 128)
 
 
@@ -68,9 +73,9 @@ def _starting_portfolio() -> Portfolio:
         params[name]["kernel"][:rows, :columns] = layer["kernel"]
         params[name]["bias"][:columns] = layer["bias"]
     last = params[f"Dense_{len(_HIDDEN)}"]
-    hops, descent = map(policy.outputs.index, ("hops", "descent"))
-    for leaf in last.values():
-        leaf[..., hops] = leaf[..., descent]
+    for move, likeness in _LIKENESSES.items():
+        for leaf in last.values():
+            leaf[..., policy.outputs.index(move)] = leaf[..., policy.outputs.index(likeness)]
     for unit, (feature, scores) in enumerate(_HEAD_STARTS.items(), old.hidden[0]):
         # One new unit of each layer passes the feature on.
         for layer, source in ("Dense_0", policy.inputs.index(feature)), ("Dense_1", unit):
@@ -85,15 +90,15 @@ _PORTFOLIO = _starting_portfolio()
 RECIPES: dict[str, dict[str, Any]] = {
     "portfolio": {
         "policy": _PORTFOLIO,
-        "iterations": 440,
+        "iterations": 520,
         "problems": 480,
         "rollouts": 3,
         "ppo": PPO.for_policy(
             _PORTFOLIO,
-            gae_lambda=0.75,
+            gae_lambda=0.8,
             epochs=3,
             minibatch=1024,
-            learning_rate=8e-4,
+            learning_rate=1.1e-3,
             entropy_weight=0.02,
         ),
     },

@@ -11,6 +11,7 @@ from jaxswarm.moves.noisy import NoisyCloudMove
 from jaxswarm.moves.particles import ParticleMove
 from jaxswarm.moves.probes import ProbeMove
 from jaxswarm.moves.sqp import SQPMove
+from jaxswarm.moves.survey import SurveyMove
 
 # To ship a move, add it here.
 MOVES: dict[str, Move] = {
@@ -34,5 +35,7 @@ MOVES: dict[str, Move] = {
         ExchangeMove("exchange"),
         ModelMove("model"),
         NoisyCloudMove("noisy cloud"),
+        CloudMove("slow cloud", swarms=3, pace=0.45),
+        SurveyMove("survey"),
     )
 }

@@ -24,6 +24,8 @@ from jaxswarm.moves.move import Move, Report
 _WIDE_SIGMA, _LOCAL_SIGMAS, _MOST_SIGMA = 0.2, (0.003, 0.06), 0.5
 _NEAR_ZERO = 1e-3  # Nearer to 0 than this, a variable's resolution counts as if it were here.
 _HOLD_ODDS = 0.75  # That a local cloud changes an integer and holds them all.
+_MOST_ORTHOGONAL = 8
+_REACH = 5  # In sigmas, within which its shape describes the function.
 _SIZE_CLASSES = (1, 3, 8)  # Swarms to a generation that have an update of their own.
 
 
@@ -98,16 +100,20 @@ class CloudMove(Move):
     """MA-ES (Beyer and Sendhoff, 2017), which needs matrix products alone.
 
     It has the negative weights of CMA-ES (Hansen, 2016), and draws in mirrored pairs, which cancel
-    much of what ripples add to a step. `_adapt` has the formulas.
+    much of what ripples add to a step. The pairs are orthogonal (Wang et al., 2019), so that none
+    repeats what another says. `_adapt` has the formulas.
 
     Attributes:
         swarms: The most steps that make one generation. Large generations smooth over small
             minima, and small ones converge sooner.
         local: Whether it restarts small about the best point, or wide and anywhere.
+        pace: Times the usual rate at which sigma changes. A slow cloud feels the trend under
+            ripples for longer.
     """
 
     swarms: Any = 1
     local: Any = False
+    pace: Any = 1.0
 
     @property
     def memory_name(self) -> str:
@@ -133,7 +139,7 @@ class CloudMove(Move):
         box, cloud = search.box, clouds.current
         z = search.stream.normal("cloud", (box.dimension, _pairs(search)), box.dtype)
         # Without the barriers XLA draws each number again for each of its uses.
-        z = lax.optimization_barrier(z)
+        z = lax.optimization_barrier(orthogonal(lax.optimization_barrier(z)))
         step = lax.optimization_barrier(box.width * (cloud.sigma * _times(cloud.matrix, z)))
         points = cloud.mean + _mirrored(step, search)
         return Proposal(
@@ -149,7 +155,7 @@ class CloudMove(Move):
             sampled=cloud.sampled + 1,
             age=cloud.age + search.n_points,
         )
-        adapt = functools.partial(_adapt, search=search)
+        adapt = functools.partial(_adapt, search=search, pace=self.pace)
         return clouds.replace(current=common.when(cloud.sampled >= cloud.swarms, adapt, cloud))
 
     def finished(self, clouds: Clouds) -> Array:
@@ -167,8 +173,28 @@ class CloudMove(Move):
         )  # fmt: skip
 
 
+def shape_about(clouds: Clouds, search: Search) -> tuple[Array, Array]:
+    """The better cloud's sigma M M^T, and whether that holds at the best point."""
+    cloud = select(clouds.parked.best.beats(clouds.current.best), clouds.parked, clouds.current)
+    away = abs(search.box.relative(search.box.difference(cloud.mean, search.best_x))).max()
+    holds = (cloud.generation > 0) & (away < _REACH * cloud.sigma) & ~cloud.stretch.rate.any()
+    return cloud.sigma * product(cloud.matrix, cloud.matrix.T), holds
+
+
 def most_swarms(search: Search) -> int:
     return _SIZE_CLASSES[-1 if search.box.dimension <= MOST_DENSE else -2]
+
+
+def orthogonal(z: Array) -> Array:
+    """Gram-Schmidt on the first few columns. Each keeps its length, and so stays Gaussian."""
+    count = min(*z.shape, _MOST_ORTHOGONAL)
+    column, turned = common.columns(z.shape[1]), z
+    for index in range(count - 1):
+        axis = turned[:, index, None]
+        along = (axis * turned).sum(0) / (axis * axis).sum()
+        turned -= axis * jnp.where((column > index) & (column < count), along, 0)
+    turned *= jnp.sqrt((z * z).sum(0) / (turned * turned).sum(0))
+    return jnp.where(jnp.isfinite(turned), turned, z)
 
 
 def _pairs(search: Search) -> int:
@@ -242,13 +268,13 @@ def _recombine(cloud: Cloud, search: Search, table: np.ndarray, swarms: int) -> 
     return shift, (pull * pull).sum(), scatter, leader, common.value_range(scores.value)
 
 
-def _adapt(cloud: Cloud, search: Search) -> Cloud:
+def _adapt(cloud: Cloud, search: Search, pace: Any) -> Cloud:
     """One generation's update, with <.> the weighted sum over its draws.
 
     mean  <- mean + sigma M <z>
     p     <- (1 - c_sigma) p + sqrt(c_sigma (2 - c_sigma) mu_eff) <z>
     M     <- M (I + c_1 / 2 (p p^T - I) + c_mu / 2 (<z z^T> - <1> I))
-    sigma <- sigma exp(c_sigma / d_sigma (|p| / E|z| - 1))
+    sigma <- sigma exp(pace c_sigma / d_sigma (|p| / E|z| - 1))
 
     Mirrored draws are not independent, so 1 / mu_eff is the variance that <z> has by chance.
     """
@@ -272,7 +298,8 @@ def _adapt(cloud: Cloud, search: Search) -> Cloud:
     excess = jnp.sqrt((path * path).sum()) / expected_length(n) - 1
     # M keeps unit size, so that sigma alone says how large the cloud is.
     size = jnp.sqrt((matrix * matrix).sum() / n)
-    sigma = cloud.sigma * jnp.exp(jnp.minimum(rates.sigma_rate * excess, 1)) * size
+    growth = jnp.asarray(pace, box.dtype) * rates.sigma_rate * excess
+    sigma = cloud.sigma * jnp.exp(jnp.minimum(growth, 1)) * size
     sigma = jnp.minimum(sigma, _MOST_SIGMA)
     mean = cloud.mean + box.width * (cloud.sigma * _times(cloud.matrix, shift))
 

@@ -8,66 +8,31 @@ from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array, lax
 
 from jaxswarm.core.minima import Arrival
 from jaxswarm.core.policy import Feedback, Proposal, Search, static
-from jaxswarm.core.score import Score, select, take
-from jaxswarm.moves import common, curvature, differences, starts
+from jaxswarm.core.score import select
+from jaxswarm.moves import cloud, common, curvature, differences, line_search, starts
 from jaxswarm.moves.decades import Stretch, best_is_small
+from jaxswarm.moves.descent_state import CENTRAL, EXACT, Descent
+from jaxswarm.moves.line_search import LENGTHS
 from jaxswarm.moves.move import Move, Report
 
-# How slopes are found, in the order that they are tried: also the differences for each variable.
-_EXACT, _FORWARD, _CENTRAL = 0, 1, 2
-_LENGTHS = (1.0, 0.3, 2.8)  # Without a gradient a step tries several at once.
 _FIRST_STEP = 0.05
 _GROWTH = 3  # Of the step, while the slope does not level off.
-_BLIND_BACKOFF, _BACKOFFS = 0.02, (0.05, 0.5)  # Without a gradient, and the range with one.
 _HOPS = (0.01, 0.3)  # How far from the best point a restart lands.
 _MOST_REDRAWN = 4  # Neighbouring variables, which often belong to one part of a model.
-# An explorer that pays for differences is dropped at once if it lags by this many times its gain.
-_EXPLORERS_LEAD = 10
-# Failed or idle steps in a row that end an attempt. Differences make each one dearer.
-_EXACT_PATIENCE, _INFORMED_PATIENCE, _UNINFORMED_PATIENCE = 12, 2, 5
-
-
-class Line(struct.PyTreeNode):
-    """The search along `x + length * direction`."""
-
-    direction: Array
-    length: Array
-    last_step: Array
-    failures: Array
-
-
-class Descent(struct.PyTreeNode):
-    x: Array
-    score: Score
-    slope: Array
-    unit: Array  # Slopes are divided by the first one's size, so that squares cannot overflow.
-    line: Line
-    inverse_hessian: curvature.Dense | curvature.Limited
-    informed: Array  # Whether that has seen a step.
-    method: Array
-    sensed: Array  # Differences taken at x; -1 while searching along the line.
-    rises: Array  # Their changes in value: forward in row 0, backward in row 1.
-    idle: Array  # Steps in a row whose gain was too small to matter.
-    gain: Array
-    age: Array
-    restarts: Array
-    previous: tuple[Array, Array]
-    finished: Array
-    descended_to: Array  # The last best value that a descent found or started from.
-    stretch: Stretch  # Of the box, in which all the above lies.
-    started_at: Array  # The first value of an independent attempt; -inf until that is in.
+# A difference's offset over the usual one: its factor, and its range. The least is 1 for central
+# differences, in case the value is rounded more coarsely than its size shows.
+_OFFSET, _OFFSETS = 3, (0.003, 30)
 
 
 class DescentMove(Move):
     """BFGS on the variables that no wall holds: x <- x - length H g (Nocedal and Wright, 2006).
 
     It takes gradients from JAX while they lead downhill. Otherwise it takes forward differences,
-    and central ones once those fail.
+    and central ones once those fail. One that follows a cloud starts with its covariance as H.
 
     Attributes:
         anywhere: Whether it restarts at a uniform point, or at and then near the best one.
@@ -87,36 +52,14 @@ class DescentMove(Move):
         return "descent"
 
     def init(self, search: Search) -> Descent:
-        box, zero, unscored = search.box, jnp.int32(0), search.best.worst()
-        flat, nought = jnp.zeros(box.dimension, box.dtype), jnp.zeros((), box.dtype)
-        return Descent(
-            x=jnp.zeros_like(box.least),
-            score=unscored,
-            slope=flat,
-            unit=nought,
-            line=Line(flat, nought + 1, flat, zero),
-            inverse_hessian=curvature.blank(box.dimension, box.dtype),
-            informed=jnp.bool_(False),
-            method=zero + (_EXACT if search.has_gradient else _FORWARD),
-            sensed=zero - 1,
-            rises=jnp.zeros((2, box.dimension), box.dtype),
-            idle=zero,
-            gain=nought,
-            age=zero,
-            restarts=zero,
-            previous=(unscored.value, zero),
-            finished=jnp.bool_(True),
-            descended_to=unscored.value,
-            stretch=Stretch.none(box),
-            started_at=unscored.value,
-        )
+        return Descent.waiting(search)
 
     def enter(self, old: Descent, search: Search, others: Mapping[str, Any]) -> Descent:
-        box = search.box
+        box, ended = search.box, line_search.lowest(old)[1]
         # A descent leaves its own path for a better point that another move has found.
         overtaken = jnp.logical_not(self.anywhere) & (search.best.standing != old.descended_to)
         # A blind start may have stalled in the wrong stretch, so the best one goes on in another.
-        leads = (old.started_at < jnp.inf) & (old.score.standing == search.best.standing)
+        leads = (old.started_at < jnp.inf) & (ended.standing == search.best.standing)
         overtaken |= old.finished & leads & best_is_small(search)
         blind = self.anywhere & ~overtaken
         stretch = Stretch.drawn(search, blind)
@@ -130,25 +73,30 @@ class DescentMove(Move):
             x=box.confine(start),
             inverse_hessian=old.inverse_hessian,
             restarts=old.restarts + 1,
-            previous=(old.score.value, old.age),
+            previous=(ended.value, old.age),
             finished=jnp.bool_(False),
             descended_to=jnp.where(overtaken, search.best.standing, old.descended_to),
             stretch=stretch,
             started_at=jnp.where(blind, -1, 1) * jnp.full_like(old.started_at, jnp.inf),
         )
+        if "clouds" in others and box.dimension <= cloud.MOST_DENSE:
+            covariance, holds = cloud.shape_about(others["clouds"], search)
+            warm = fresh.replace(inverse_hessian=curvature.Dense(covariance), informed=holds)
+            fresh = select(overtaken & holds & ~stretch.rate.any(), warm, fresh)
         return select(old.finished | overtaken, fresh, old)
 
     def ask(self, descent: Descent, search: Search) -> Proposal:
         box, line, exact = search.box, descent.line, self._is_exact(descent, search)
         count = 1 if exact is True else search.n_points
-        lengths = line.length * jnp.asarray(np.resize(_LENGTHS, count), box.dtype)
+        lengths = line.length * jnp.asarray(np.resize(LENGTHS, count), box.dtype)
         along = box.width * (line.direction[:, None] * lengths)
         if exact is True:
             return Proposal(descent.stretch.outward(box, descent.x + along), wants_gradient=True)
-        tried = jnp.where(exact | (descent.age == 0), 1, 2 if box.dimension < 4 else len(_LENGTHS))
+        tried = jnp.where(exact | (descent.age == 0), 1, 2 if box.dimension < 4 else len(LENGTHS))
         taken, needed = differences.plan(box.dimension, descent.sensed, descent.method, count)
         on_line = descent.sensed < 0
-        steps = jnp.where(on_line, along, differences.displacements(box, descent.x, taken))
+        offsets = differences.displacements(box, descent.x, taken, _offset_scale(descent))
+        steps = jnp.where(on_line, along, offsets)
         return Proposal(
             descent.stretch.outward(box, descent.x + steps),
             live=jnp.where(on_line, common.columns(count) < tried, needed),
@@ -161,7 +109,7 @@ class DescentMove(Move):
         feedback = descent.stretch.heard(search.box, feedback)
         # Starts that are counted must be followed to their ends.
         explores = not search.counts_starts and jnp.logical_or(self.anywhere, self.redraws)
-        tell_line = functools.partial(_tell_line, exact=exact, explores=explores)
+        tell_line = functools.partial(line_search.told, exact=exact, explores=explores)
         if exact is True:
             descent, slope, ready = tell_line(descent, feedback, search)
         else:
@@ -183,8 +131,10 @@ class DescentMove(Move):
         return descent.finished
 
     def arrival(self, descent: Descent, search: Search) -> Arrival:
-        x = descent.stretch.outward(search.box, descent.x)
-        return Arrival(x, descent.score, descent.gain > 0, descent.started_at)
+        x, score = line_search.lowest(descent)
+        return Arrival(
+            descent.stretch.outward(search.box, x), score, descent.gain > 0, descent.started_at
+        )
 
     def report(self, descent: Descent, search: Search) -> Report:
         step = abs(descent.line.direction).max() * descent.line.length
@@ -203,7 +153,7 @@ class DescentMove(Move):
         return tuple(self.replace(exact=exact) for exact in exactness)
 
     def mode(self, descent: Descent, search: Search) -> Array | int:
-        return (descent.method != _EXACT).astype(jnp.int32) if search.has_gradient else 0
+        return (descent.method != EXACT).astype(jnp.int32) if search.has_gradient else 0
 
     def phase(self, descent: Descent) -> Array | int:
         return 0 if self.exact else (descent.sensed < 0).astype(jnp.int32)
@@ -211,7 +161,7 @@ class DescentMove(Move):
     def _is_exact(self, descent: Descent, search: Search) -> Any:
         if self.exact is not None:
             return self.exact
-        return search.has_gradient and descent.method == _EXACT
+        return search.has_gradient and descent.method == EXACT
 
 
 def _drawn_run(search: Search) -> Array:
@@ -223,55 +173,11 @@ def _drawn_run(search: Search) -> Array:
     return (common.columns(dimension)[:, None] + first) % dimension < count
 
 
-def _tell_line(
-    descent: Descent, feedback: Feedback, search: Search, exact: Any, explores: Any
-) -> tuple[Descent, Array, Array]:
-    """Moves to the best point tried if it is better, and otherwise backs off.
-
-    With a gradient the next length is the minimum of the parabola through f(0), f'(0) and f(1):
-    -f'(0) / (2 (f(1) - f(0) - f'(0))). Returns the slope too, and whether it is new.
-    """
-    box, line, tried = search.box, descent.line, feedback.score[: len(_LENGTHS)]
-    winner = search.relax(tried).argbest()
-    x, score = take(feedback.points[:, : len(_LENGTHS)], winner[None]), tried.take(winner)
-    moved, rise = search.beats(score, descent.score), score.value - descent.score.value
-    stepped = moved & (descent.age > 0)
-    step = box.relative(box.difference(x, descent.x))[:, 0]
-    gain = jnp.where(stepped, -rise, descent.gain)
-    slope = descent.slope if feedback.gradient is None else (feedback.gradient * box.width)[:, 0]
-
-    fall = -(descent.slope * step).sum() * descent.unit
-    backoff, (least, most) = fall / (2 * (rise + fall)), _BACKOFFS
-    backoff = jnp.where(backoff > least, jnp.minimum(backoff, most), least)
-    backoff = jnp.where(exact, backoff, _BLIND_BACKOFF)
-    length = line.length * jnp.where(moved, take(jnp.asarray(_LENGTHS, box.dtype), winner), backoff)
-    failures = jnp.where(moved, 0, line.failures + 1)
-    patience = jnp.where(descent.informed, _INFORMED_PATIENCE, _UNINFORMED_PATIENCE)
-    flat = ~(abs(rise) > common.rounding(descent.score.value))
-    stuck = ~moved & (flat | (failures > jnp.where(exact, _EXACT_PATIENCE, patience)))
-    # A gradient that never led downhill is zero, NaN or wrong; one that did has converged.
-    hopeless = jnp.where(exact, descent.gain > 0, descent.method == _CENTRAL)
-    idle = jnp.where(common.is_spent(gain, score.value, search), descent.idle + 1, 0)
-    idle = jnp.where(stepped, idle, descent.idle)
-    lags = explores & stepped & (_EXPLORERS_LEAD * gain < score.value - search.bar)
-    retry = stuck & ~hopeless
-    descent = descent.replace(
-        x=jnp.where(moved, x, descent.x),
-        score=select(moved, score, descent.score),
-        line=line.replace(
-            length=jnp.where(retry, 1, length),
-            last_step=jnp.where(moved, step, 0),
-            failures=jnp.where(retry, 0, failures),
-        ),
-        method=descent.method + retry,
-        sensed=jnp.where((moved & jnp.logical_not(exact)) | retry, 0, jnp.int32(-1)),
-        idle=idle,
-        gain=gain,
-        finished=(stuck & (hopeless | (descent.score.value == jnp.inf)))
-        | (lags & jnp.logical_not(exact))
-        | (idle > jnp.where(exact, _EXACT_PATIENCE, _INFORMED_PATIENCE)),
-    )
-    return descent, slope, moved & exact
+def _offset_scale(descent: Descent) -> Array:
+    """h ~ sqrt(eps |f| / f'') balances rounding against curvature (Gill et al., 1983)."""
+    (least, most), known = _OFFSETS, descent.stiffness > 0
+    scale = _OFFSET * jnp.sqrt(abs(descent.score.value) / descent.stiffness)
+    return jnp.where(known, scale.clip(jnp.where(descent.method == CENTRAL, 1, least), most), 1)
 
 
 def _tell_rises(
@@ -282,7 +188,8 @@ def _tell_rises(
     taken, _ = differences.plan(box.dimension, descent.sensed, descent.method, count)
     change = jnp.where(taken, feedback.score.value - descent.score.value, 0).sum(-1)
     rises = jnp.where(taken.any(-1), change, descent.rises)
-    slope = differences.slope(box, descent.x, rises, descent.method == _CENTRAL)
+    central = descent.method == CENTRAL
+    slope = differences.slope(box, descent.x, rises, central, _offset_scale(descent))
     sensed = descent.sensed + count
     ready = sensed >= box.dimension * descent.method
     return descent.replace(rises=rises, sensed=jnp.where(ready, -1, sensed)), slope, ready
@@ -323,4 +230,5 @@ def _aim(descent: Descent, slope: Array, search: Search) -> Descent:
         line=line.replace(direction=direction, length=length),
         inverse_hessian=inverse_hessian,
         informed=informed,
+        stiffness=jnp.where(curved, unit * (y * y).sum() / (s * y).sum(), descent.stiffness),
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,13 +15,13 @@ from jaxswarm.moves.common import columns
 _LEAST_SIZE, _MOST_SIZE = 1e-3, 10
 
 
-def offsets(box: Box, x: Array) -> Array:
-    """Two offsets h ~ sqrt(eps) |x| for each coordinate, shape (dimension, 2), within the box.
+def offsets(box: Box, x: Array, scale: Any = 1) -> Array:
+    """Two offsets h ~ scale sqrt(eps) |x| for each coordinate, shape (dimension, 2), in the box.
 
     An integer's are whole.
     """
     eps = float(np.finfo(box.dtype).eps)
-    size = eps**0.5 * jnp.clip(abs(x), _LEAST_SIZE * box.width, _MOST_SIZE * box.width)
+    size = scale * eps**0.5 * jnp.clip(abs(x), _LEAST_SIZE * box.width, _MOST_SIZE * box.width)
     size = jnp.maximum(size, 4 * eps * abs(x))
     return offsets_of(box, x, size if box.integral is None else jnp.where(box.integral, 1, size))
 
@@ -38,15 +40,15 @@ def plan(dimension: int, done: Array, sides: Array, count: int) -> tuple[Array, 
     return (columns(2 * dimension).reshape(2, -1, 1) == turn) & needed, needed
 
 
-def displacements(box: Box, x: Array, taken: Array) -> Array:
+def displacements(box: Box, x: Array, taken: Array, scale: Any = 1) -> Array:
     """What each column of a plan adds to x."""
-    h = offsets(box, x)
+    h = offsets(box, x, scale)
     return jnp.where(taken[0], h[:, :1], jnp.where(taken[1], h[:, 1:], 0))
 
 
-def slope(box: Box, x: Array, rises: Array, central: Array) -> Array:
+def slope(box: Box, x: Array, rises: Array, central: Array, scale: Any) -> Array:
     """From the rises at each offset, shape (2, dimension): rise / h, or that of their parabola."""
-    first, second = box.relative(offsets(box, x)).T
+    first, second = box.relative(offsets(box, x, scale)).T
     return jnp.where(central, parabola_slope(rises, first, second), rises[0] / first)
 
 

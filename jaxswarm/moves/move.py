@@ -84,6 +84,10 @@ class Move(Storable):
         """If it allows for noise, the point that it thinks best, and what it expects there."""
         return None
 
+    def improvise(self, memory: Any, search: Search, busy: Array) -> Array | None:
+        """In its turn, one more point beside those under way, if it has a way of its own."""
+        return None
+
     def archive_size(self, search: Search) -> int:
         """How many of the latest points it needs in `search.archive`."""
         return 0

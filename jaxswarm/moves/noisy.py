@@ -49,7 +49,7 @@ class NoisyCloudMove(Move):
     replaces: ClassVar[frozenset[str]] = frozenset({
         "differential", "small cloud", "medium cloud", "large cloud", "small local cloud",
         "medium local cloud", "probes", "descent", "multistart", "hops", "least squares", "sqp",
-        "exchange",
+        "exchange", "slow cloud",
     })  # fmt: skip
 
     def init(self, search: Search) -> Steadied:

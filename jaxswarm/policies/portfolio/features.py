@@ -31,7 +31,7 @@ _NAMES = (
     "infeasible", "opening", "endgame", "progress", "usable: {move}", "repair: {move}", "violation",
     "has residuals", "has noise", "dear", "counts starts",
     "minima", "starts agreeing", "quiet attempts", "best is a minimum", "minima apart",
-    "minima behind", "least fall",
+    "minima behind", "least fall", "share of integers", "has labels",
 )  # fmt: skip
 
 
@@ -112,6 +112,7 @@ def observe(record: Record, move: Array, usable: Sequence[bool], search: Search)
     as log(1 + n / (10 dimension)) / 2 - 1 / 2.
     """
     dimension, dtype = search.box.dimension, search.box.dtype
+    integral, unordered = search.box.integral, search.box.unordered
     size, spread, best, age, restarts, *own, ended, lasted = record.reports.T
     behind, fell_short = (
         jnp.where(v < jnp.inf, v - search.best.value, record.scale) for v in (best, ended)
@@ -157,6 +158,7 @@ def observe(record: Record, move: Array, usable: Sequence[bool], search: Search)
             )[None],
             jnp.asarray([*(name in search.shows for name in _LATER_SHOWN), search.counts_starts]),
             _basins(record, search),
+            jnp.asarray([0 if integral is None else 2 * integral.mean(), unordered is not None]),
         ],
         dtype=jnp.float32,
     )

@@ -101,7 +101,11 @@ class Portfolio(Controller):
     def improvise(self, memory: PortfolioMemory, search: Search, busy: Array) -> Array:
         if not _improvises_by_model(search):
             return super().improvise(memory, search, busy)
-        return model.improvised(memory.moves.get("model"), search, busy)
+        point = model.improvised(memory.moves.get("model"), search, busy)
+        for kin in self._roster(search, True).kins:
+            own = kin.first.improvise(memory.moves[kin.memory_name], search, busy)
+            point = point if own is None else jnp.where(kin.has(memory.move), own, point)
+        return point
 
     def estimate(self, memory: PortfolioMemory, search: Search) -> tuple[Array, Score]:
         found = search.best_x, search.best
@@ -190,7 +194,8 @@ class Portfolio(Controller):
         return memory.replace(
             record=record,
             move=self.pick(observation, search),
-            turn_ends=search.nfev + jnp.maximum(turn, 2 * self.size),
+            turn_ends=search.nfev
+            + jnp.maximum(turn, self.size * (1 if "dear" in search.shows else 2)),
             due=jnp.int32(_ENTRY),
         ), observation
 
