@@ -27,8 +27,10 @@ CASES = {
     "small budget": (Kind("landscape", 4), 60),
     "labels, small budget": (Kind("labelled", 4), 30),
     "noise, small budget": (Kind("noisy", 3), 100),
+    "tuning": (Kind("tuning", 7), 10),
 }
 FLOOR, SLOTS, PLANS = 100.0, 12, 16
+SWITCHES = (0, 2, 3, 5, 7, 9, 12)
 NETWORK, RANDOM = -1, -2
 # How fast the odds of a move in a slot follow its advantage.
 RATE = 25.0
@@ -70,36 +72,46 @@ def scores(task, policies, seed=0):
     return (values[..., None] - task.optimum <= np.geomspace(100, task.tolerance, 51)).mean(-1)
 
 
+def evolved(case, usable, options):
+    """The likeliest schedule after each of the last three rounds."""
+    logits, rng, likeliest = np.zeros((SLOTS, len(usable))), np.random.default_rng(0), []
+    for turn in range(options.rounds):
+        picks = (logits + rng.gumbel(size=(PLANS, *logits.shape))).argmax(-1)
+        task = drawn(case, 100 + turn, options.problems // 16)
+        means = scores(task, [planned(usable[each]) for each in picks], turn).mean(1)
+        chosen = np.eye(len(usable))[picks]
+        logits += RATE * np.tensordot(means - means.mean(), chosen, 1) / PLANS**0.5
+        likeliest.append(usable[logits.argmax(1)])
+    return likeliest[-3:]
+
+
 def schedules(options):
     """The fixed schedule that does best on each kind, a move for each twelfth of the budget
 
     Each round draws schedules from a table of odds, and moves the odds toward those that did best
     on the same fresh problems. The result must then beat every move alone, and the default one.
+    On a small budget only the two surrogates compete, so each time to switch is tried instead.
     """
     shipped = planned(0)
     for case in list(CASES)[: options.cases]:
         shows = drawn(case, 1, 1).job(shipped, 0).setup.shows
         usable = np.array([shipped.choices.index(move.name) for move in shipped.usable(shows)])
-        logits, rng = np.zeros((SLOTS, len(usable))), np.random.default_rng(0)
-        finalists = []
-        for turn in range(options.rounds):
-            picks = (logits + rng.gumbel(size=(PLANS, *logits.shape))).argmax(-1)
-            task = drawn(case, 100 + turn, options.problems // 20)
-            means = scores(task, [planned(usable[each]) for each in picks], turn).mean(1)
-            chosen = np.eye(len(usable))[picks]
-            logits += RATE * np.tensordot(means - means.mean(), chosen, 1) / PLANS**0.5
-            finalists = [*finalists[-2:], usable[logits.argmax(1)]]
-        finalists += [np.full(SLOTS, move) for move in usable]
-        default = [shipped.choices.index(name) for name in shipped.schedule]
-        finalists += [default] * (set(default) <= set(usable))
-        means = scores(drawn(case, 2, options.problems // 3), list(map(planned, finalists))).mean(1)
+        if "dear" in shows:
+            survey, model = map(shipped.choices.index, ("survey", "model"))
+            finalists = [np.where(np.arange(SLOTS) < n, survey, model) for n in SWITCHES]
+        else:
+            default = [shipped.choices.index(name) for name in shipped.schedule]
+            finalists = [*evolved(case, usable, options), *(np.full(SLOTS, m) for m in usable)]
+            finalists += [default] * (set(default) <= set(usable))
+        task = drawn(case, 2, options.problems // (3 if "dear" in shows else 2))
+        means = scores(task, list(map(planned, finalists))).mean(1)
         best = finalists[means.argmax()]
         yield {"kind": case, "schedule": ", ".join(shipped.choices[move] for move in best)}
 
 
 def leads(options):
     """The trained controller's score on unseen problems, and its leads with 95% intervals"""
-    choices, all_scores = planned(0).choices, []
+    network, all_scores = planned(NETWORK), []
     tuned = {row["kind"]: row["schedule"] for row in parts.rows_of("controller-schedules")}
 
     def row(case, found):
@@ -108,11 +120,13 @@ def leads(options):
             "score": found[0].mean(),
             "over the tuned schedule": parts.interval(found[0] - found[1]),
             "over random picks": parts.interval(found[0] - found[2]),
+            "over untrained weights": parts.interval(found[0] - found[3]),
         }
 
     for case, (kind, budget) in list(CASES.items())[: options.cases]:
-        plans = NETWORK, [choices.index(name) for name in tuned[case].split(", ")], RANDOM
-        all_scores.append(scores(drawn(case, 3, options.problems), list(map(planned, plans))))
+        plans = NETWORK, [network.choices.index(name) for name in tuned[case].split(", ")], RANDOM
+        policies = [*map(planned, plans), network.replace(params=network.initial_params(0))]
+        all_scores.append(scores(drawn(case, 3, options.problems), policies))
         sizes = {"variables": kind.dimension, "evaluations": budget * kind.dimension}
         yield {"kind": case} | sizes | row(case, all_scores[-1])
     yield row("all", np.hstack(all_scores))
@@ -136,5 +150,5 @@ def moves(options):
 
 
 if __name__ == "__main__":
-    sizes = {"problems": (600, 20), "rounds": (24, 1), "cases": (None, 1)}
+    sizes = {"problems": (400, 20), "rounds": (24, 1), "cases": (None, 1)}
     parts.main(__file__, __doc__, [schedules, leads, moves], **sizes)

@@ -133,7 +133,7 @@ def regressions(options):
                 sigma=sigma,
                 runs=options.runs,
             )
-            fits = {"ours": fit()}
+            fits = {"ours": fit(), "ours, as the peers": fit(gradient=False, max_evals=budget)}
             polished = scipy.optimize.least_squares(
                 lambda p, t, y, sigma, f=model: (f(t, *p) - y) / sigma,
                 problem.truth,
@@ -153,7 +153,7 @@ def regressions(options):
             rows.append(
                 {"model": name, "box": kind, **shares, "evaluations": np.median(fits["ours"].nfev)}
             )
-    yield from (row for row in rows if row["ours"] < 0.95)
+    yield from (row for row in rows if row["ours"] < 0.9)
     for kind in ("tenfold", "decades"):
         own = [row for row in rows if row["box"] == kind]
         yield {"model": "all", "box": kind} | {

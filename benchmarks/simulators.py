@@ -22,10 +22,10 @@ from jaxswarm.objectives import ackley, rastrigin, rosenbrock
 
 def tuning(options):
     """Error on fresh splits after 60 evaluations, and our lead in percent of Optuna's mean"""
-    leads, budget = [], 6 if options.tiny else 60
+    leads, budget, seeds = [], 6 if options.tiny else 60, options.seeds
     for name, task in list(tuning_tasks.TASKS.items())[: options.problems]:
-        ours, theirs = np.zeros((2, options.runs))
-        for seed in range(options.runs):
+        ours, theirs = np.zeros((2, seeds))
+        for seed in range(seeds):
             found = jaxswarm.minimize(
                 task.error, task.space, jit=False, max_evals=budget, seed=seed
             ).x
@@ -39,7 +39,9 @@ def tuning(options):
             "Optuna": theirs.mean(),
             "lead": parts.interval(leads[-1], 1),
         }
-    yield {"task": "all", "lead": parts.interval(np.concatenate(leads), 1)}
+    for count in sorted({min(options.runs, seeds), seeds}):
+        first = np.ravel(np.array(leads)[:, :count])
+        yield {"task": f"all, {count} seeds", "lead": parts.interval(first, 1)}
 
 
 SHIFT, AXES = np.linspace(-1.5, 2, 5), np.linalg.qr(np.random.default_rng(0).normal(size=(5, 5)))[0]
@@ -70,7 +72,7 @@ def pycma_mean(fun, noise, budget, seed):
 def noise(options):
     """5-D with Gaussian noise: decades by which the true error lies below the noise"""
     rows = []
-    for name, (fun, size) in list(NOISY.items())[: options.problems]:
+    for index, (name, (fun, size)) in enumerate(list(NOISY.items())[: options.problems]):
         compiled = jax.jit(jax.vmap(fun))
 
         def simulate(x, *, key, fun=fun, size=size):
@@ -79,8 +81,9 @@ def noise(options):
         def decades(x, compiled=compiled, size=size):
             return float(np.log10(size / np.asarray(compiled(np.array(x)))).mean())
 
+        runs = {"runs": 5 * options.runs, "seed": index}
         found = {
-            n: jaxswarm.minimize_batch(simulate, [(-5, 5)] * 5, runs=5 * options.runs, max_evals=n)
+            n: jaxswarm.minimize_batch(simulate, [(-5, 5)] * 5, max_evals=n, **runs)
             for n in (5000, 20_000)
         }
         covered = np.mean(
@@ -193,4 +196,4 @@ def fragile(options):
 
 if __name__ == "__main__":
     chosen = [tuning, noise, workers, choosing, fragile]
-    parts.main(__file__, __doc__, chosen, runs=(20, 2), problems=(None, 1))
+    parts.main(__file__, __doc__, chosen, runs=(20, 2), seeds=(50, 2), problems=(None, 1))

@@ -142,7 +142,7 @@ def train(
         str | None, Option(help="A shipped name or a file, whose weights to start from.")
     ] = None,
     iterations: Annotated[int | None, Option(min=1, help="By default the recipe's.")] = None,
-    seed: Annotated[int | None, Option(min=0, help="By default the recipe's.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="By default 0.")] = None,
     log: Annotated[Path | None, Option(help="A new CSV file, for a row an iteration.")] = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
@@ -159,7 +159,7 @@ def train(
     recipe = dict(RECIPES[name])
     if function is not None:
         (problem,) = _problems([function], [dimension or 10], bounds, jit=True)
-        kept = recipe.keys() & {"policy", "ppo", "iterations", "rollouts", "seed"}
+        kept = recipe.keys() & {"policy", "ppo", "iterations", "rollouts"}
         recipe = {key: recipe[key] for key in kept} | problem.keywords
         recipe |= {"fun": problem.fun, "bounds": problem.bounds, "optimum": problem.optimum}
         if not recipe.pop("jit"):
@@ -330,7 +330,9 @@ def _sweep(
         if importlib.util.find_spec("matplotlib"):
             results.save(out, overwrite=overwrite)
         else:
-            results.to_csv(out / "records.csv", overwrite=overwrite)
+            for name in _RESULT_FILES:  # Old plots would pass for these results.
+                (out / name).unlink(missing_ok=True)
+            results.to_csv(out / "records.csv")
             (out / "table.md").write_text(f"{results.table()}\n", encoding="utf-8")
             _note("Plots need matplotlib: pip install 'jaxswarm[plot]'")
     _note(f"Wrote {out}")

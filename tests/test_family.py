@@ -10,7 +10,7 @@ import jaxswarm
 from jaxswarm.learning.experience import gather
 from jaxswarm.learning.families import KINDS, Kind, draw_budget, draw_task
 from jaxswarm.learning.recipes import RECIPES
-from jaxswarm.objectives.family import designs, fits, landscapes
+from jaxswarm.objectives.family import designs, fits, landscapes, tuning
 from jaxswarm.policies import WEIGHTS
 
 seeds = pytest.mark.parametrize("seed", range(4))
@@ -47,6 +47,14 @@ def test_the_deepest_well_is_inside_the_box_and_at_zero(seed):
     assert abs(shape.centres[0] @ shape.rotation).max() < 1
     assert values[0] < 1e-15
     assert values[1:].min() > 1e-7
+
+
+@seeds
+def test_the_best_labels_centre_has_no_error(seed):
+    shape = tuning.draw_tuning(np.random.default_rng(seed), 5)
+    pair = shape.floors.argmin()
+    count, *reals = shape.centres[pair]
+    assert tuning.validation_error([*divmod(pair, 2), 10 * count, *reals], shape) < 1e-12
 
 
 def test_scipy_finds_a_sum_of_squares_of_one_in_a_generated_fit():

@@ -242,3 +242,9 @@ def test_each_loss_by_hand(name, expected):
 def test_bad_input_is_named(change, words):
     with pytest.raises((TypeError, ValueError), match=words):
         jaxswarm.curve_fit(**{"model": ringing, "t": T, "y": T, "bounds": BOX} | change)
+
+
+def test_a_curve_is_drawn_over_its_own_row_after_a_list_of_policies():
+    y = readings(2)
+    fits = jaxswarm.curve_fit(ringing, T, y, BOX, policy=[QUICK] * 2)
+    np.testing.assert_array_equal(curve_of(fits, ringing, T, y, None, (0, 1), (), 0.95).y, y[1])

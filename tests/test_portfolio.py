@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 
 import jaxswarm
 from jaxswarm import Portfolio
@@ -18,7 +19,7 @@ D = 6
 BOX = [(-5, 5)] * D
 CENTRE = np.linspace(-3, 4, D)
 TURN = np.linalg.qr(np.random.default_rng(0).normal(size=(D, D)))[0]
-BOWL, NARROW, WELLS, STEPS, SPOILT = range(5)
+BOWL, NARROW, WELLS, STEPS, SPOILT, RIDGE = range(6)
 
 
 class Forced(Portfolio):
@@ -41,6 +42,7 @@ def landscape(x, kind):
             lambda: bowl + 20 * (jnp.sin(np.pi * y) ** 2).sum(),
             lambda: jax.lax.stop_gradient(bowl),
             lambda: bowl + jnp.sqrt(0 * bowl),  # The value is right and the gradient NaN.
+            lambda: jax.lax.stop_gradient(1 + bowl + 100 * abs(TURN @ y)[1:].sum()) - 1,
         ],
     )
 
@@ -58,6 +60,7 @@ def search(move, kind):
         ("differential", NARROW, 12_000),
         ("small cloud", NARROW, 2500),
         ("medium cloud", NARROW, 4000),
+        ("slow cloud", NARROW, 6000),
         ("large cloud", NARROW, 8000),
         ("small local cloud", NARROW, 2500),
         ("medium local cloud", NARROW, 4000),
@@ -80,6 +83,27 @@ def test_a_zero_or_nan_gradient_gives_way_to_differences(kind):
     assert result.fun <= 1e-8
     assert result.nfev < 120
     assert result.njev <= 2
+
+
+def test_a_descent_runs_along_a_ridge_by_differences():
+    """SciPy's BFGS stops at the first kinks."""
+    kind, start = np.int32(RIDGE), np.zeros(D)
+    with jax.enable_x64():
+        theirs = scipy.optimize.minimize(jax.jit(landscape), start, (kind,), "BFGS")
+    policy = Forced(moves=tuple(MOVES), move=list(MOVES).index("descent"))
+    ours = jaxswarm.minimize(landscape, BOX, args=(kind,), policy=policy, max_evals=1500, target=0)
+    assert ours.fun < 1e-3 < theirs.fun
+
+
+def test_a_descent_takes_up_the_shape_that_a_cloud_has_learned():
+    def evaluations(*schedule):
+        policy = Portfolio(moves=schedule[-2:], controller="schedule", schedule=schedule)
+        options = {"args": (np.int32(NARROW),), "gradient": False, "target": 1e-12, "record": True}
+        found = jaxswarm.minimize(landscape, BOX, policy=policy, max_evals=2000, **options)
+        assert found.fun <= 1e-12
+        return (found.evaluations.move == "descent").sum()
+
+    assert evaluations("small cloud", "descent") < 0.7 * evaluations("probes", "descent")
 
 
 def test_a_thousand_dimensions_need_no_square_matrix():

@@ -13,7 +13,7 @@ from jaxswarm.core.policy import Feedback, Search
 from jaxswarm.core.score import Score
 from jaxswarm.core.stream import Stream
 from jaxswarm.moves import MOVES, cloud_rates, curvature, flock
-from jaxswarm.moves.cloud import Cloud, Clouds
+from jaxswarm.moves.cloud import Cloud, Clouds, orthogonal
 from jaxswarm.moves.decades import Stretch
 
 D, N = 5, 8
@@ -141,6 +141,14 @@ def test_a_cloud_starts_on_its_centre_and_never_leaves_the_box(centre, sigma):
     assert (abs(ask(cloud_about(search.best_x, sigma, 1), search).points) <= 5).all()
     still = ask(cloud_about(search.best_x, 0, 1), search).points
     np.testing.assert_allclose(still, np.tile(search.best_x, N), atol=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (10, 6), (12, 20)])
+def test_orthogonal_draws_are_those_of_qr_at_their_own_lengths(shape):
+    z, count = np.random.default_rng(0).normal(size=shape), min(*shape, 8)
+    axes, triangle = np.linalg.qr(z[:, :count])
+    turned = axes * np.sign(np.diag(triangle)) * np.linalg.norm(z[:, :count], axis=0)
+    np.testing.assert_allclose(orthogonal(z), np.c_[turned, z[:, count:]], atol=1e-12)
 
 
 def test_probes_change_one_coordinate_each_and_merge_the_winners():

@@ -23,10 +23,21 @@ import jaxswarm
 from jaxswarm.experiments.checkpoint import Checkpoint
 from jaxswarm.files.leaves import named_leaves
 from jaxswarm.files.storage import FORMAT_VERSION, load_tree
-from jaxswarm.moves import MOVES
+from jaxswarm.moves import MOVES, cloud
+from jaxswarm.running import programs
 
 FOLDER = Path(__file__).parent / "fixtures"
 FILES = sorted(FOLDER.glob("format*/*"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def independent_draws():
+    """The clouds that wrote these files had no orthogonal pairs. The same draws let us compare."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cloud, "orthogonal", lambda z: z)
+        programs._jitted.cache_clear()
+        yield
+    programs._jitted.cache_clear()
 
 
 def contents(path):

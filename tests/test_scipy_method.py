@@ -134,7 +134,6 @@ def test_what_is_ignored_is_named_at_the_callers_line():
         ({"bounds": BOX[:, ::-1]}, "reversed"),
         ({"bounds": None, "x0": [0, 0, 0, np.nan]}, "x0 must be finite"),
         ({"bounds": None, "options": {"max_evals": 0}}, "max_evals must be"),
-        ({"bounds": None, "options": {"history": True}}, "history.*finite bounds"),
         ({"constraints": {"type": "less", "fun": bowl}}, "'eq' or 'ineq'"),
     ],
 )
@@ -190,7 +189,7 @@ def test_a_feasible_region_outside_the_first_box_is_found():
 def test_a_slope_without_end_is_no_success(options):
     found = through_scipy(np.sum, options, bounds=None)
     assert not found.success
-    assert "give bounds" in found.message
+    assert found.status == Status.UNBOUNDED
 
 
 def test_a_target_on_a_slope_is_a_success():

@@ -34,8 +34,6 @@ def box_of(low, high, integral=False, periodic=False):
 
 @given(values, st.none() | violations)
 def test_scores_rank_as_python_sorts_violation_then_value(value, violation):
-    if violation is not None:
-        violation = np.where(value == np.inf, value, violation)  # As the loop marks failures.
     keys = list(zip(np.zeros(N) if violation is None else violation, value, strict=True))
     order = sorted(range(N), key=keys.__getitem__)
     ranks, best, beats = ranked(Score(value, violation))

@@ -335,3 +335,49 @@ def test_an_inverse_of_very_different_scales():
 def test_bad_input_is_named(options, words):
     with pytest.raises((TypeError, ValueError), match=words):
         search(**{"fun": bowl} | options)
+
+
+def test_values_are_never_booked_at_the_points_of_an_earlier_ask():
+    _, state = jaxswarm.ask(jaxswarm.init(PLANE, policy=SWARM, max_evals=30), 2)
+    later, state = jaxswarm.ask(state, 2)
+    state = jaxswarm.tell(state, 1.0, points=later[0])
+    with pytest.raises(ValueError, match="name the rest"):
+        jaxswarm.tell(state, [1.0, 2.0])
+
+
+@pytest.mark.parametrize("first", [Int(0, 9), Choice(range(10))])
+def test_known_points_may_be_tuples(first):
+    known = [(1, 2.0), (3, 4.0)], [-1.0, 5.0]
+    assert search(lambda x: 9.0, [first, (0, 9)], known=known, max_evals=6).x == [1, 2]
+
+
+def test_a_compiled_extra_is_that_of_x_or_else_nan():
+    def simulate(x, *, key):
+        return Output((x**2).sum() + jax.random.normal(key), extra=x)
+
+    noisy = jaxswarm.minimize(simulate, PLANE, policy=SWARM, max_evals=200)
+    np.testing.assert_array_equal(noisy.extra, noisy.x)
+    options = {"policy": SWARM, "max_evals": 12, "known": ([[0, 0]], [-1.0]), "record": True}
+    known = jaxswarm.minimize(lambda x: Output((x**2).sum(), extra=x), PLANE, **options)
+    assert np.isnan([known.extra, known.evaluations.extra[0]]).all()
+
+
+def test_a_noisy_batch_keeps_its_deadline(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def slow(x):
+        now[0] += 1
+        return bowl(x)
+
+    options = {"jit": False, "policy": SWARM, "max_evals": 600, "max_time": 20, "noisy": True}
+    batch = jaxswarm.minimize_batch(slow, PLANE, runs=2, **options)
+    assert batch.nfev.tolist() == [24, 0]
+
+
+def test_a_fit_whose_calls_all_fail_says_so():
+    def diverges(x):
+        raise RuntimeError
+
+    options = {"jit": False, "policy": SWARM, "max_evals": 12, "catch": RuntimeError}
+    assert jaxswarm.least_squares(diverges, PLANE, **options).status == Status.NO_FINITE_VALUE

@@ -209,18 +209,17 @@ def test_digest_sees_data_closures_and_code():
     assert digests == list(map(with_code, variants()))
 
 
-def test_an_edit_to_a_module_that_a_policy_imports_changes_its_digest(monkeypatch):
-    read, before = inspect.getsource, library_code(PSO)
+@pytest.mark.parametrize(("kind", "part"), [(PSO, "neighbours"), (jaxswarm.Portfolio, "kriging")])
+def test_an_edit_to_a_module_that_a_policy_imports_changes_its_digest(kind, part, monkeypatch):
+    read, before = inspect.getsource, library_code(kind)
 
     def edited(module):
-        return read(module) + (
-            "\nedit = 1" if module.__name__.endswith("neighbours") else "\n# note"
-        )
+        return read(module) + ("\nedit = 1" if module.__name__.endswith(part) else "\n# note")
 
     monkeypatch.setattr(inspect, "getsource", edited)
-    assert library_code.__wrapped__(PSO) != before
+    assert library_code.__wrapped__(kind) != before
     monkeypatch.setattr(inspect, "getsource", lambda module: read(module) + "\n# note")
-    assert library_code.__wrapped__(PSO) == before
+    assert library_code.__wrapped__(kind) == before
 
 
 def test_digest_is_the_same_in_another_process():
@@ -285,3 +284,13 @@ def test_bad_input_is_named_before_anything_is_written(changes, message, tmp_pat
     with pytest.raises((ValueError, TypeError), match=message):
         jaxswarm.sweep(**call, checkpoint=tmp_path / "cells")
     assert not list(tmp_path.iterdir())
+
+
+def test_labels_are_kept_by_their_places_and_peers_must_give_whole_ones(tmp_path):
+    bounds = [jaxswarm.Choice(["a", "b", "c"]), (0, 1)]
+    problem = Problem("labels", lambda x: x[1] + (x[0] != "c"), bounds, jit=False)
+    optimizers = {"pso": PSO(n_particles=8), "peer": visiting([1.9, 0], [1, 0.5])}
+    saving = {"checkpoint": tmp_path / "sweep", "max_evals": 40, "runs": 2}
+    ours, theirs = jaxswarm.sweep(optimizers, [problem], **saving).cells
+    assert ours.runs.x[:, 0].tolist() == [2, 2]
+    assert theirs.runs.x.tolist() == [[1, 0.5]] * 2

@@ -61,6 +61,11 @@ class Box(struct.PyTreeNode):
         passed = (points < self.lower) | (points > self.upper)
         return passed if self.periodic is None else passed & ~self.periodic
 
+    def allows(self, points: Array) -> Array:
+        """Which coordinates lie within their limits, and are whole if they must be."""
+        whole = True if self.integral is None else ~self.integral | (points == points.round())
+        return (self.least <= points) & (points <= self.most) & whole
+
     def confine(self, points: Array) -> Array:
         """Wraps periodic variables and clips the rest. NaN lands on the lower wall."""
         if self.periodic is not None:

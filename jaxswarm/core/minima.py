@@ -65,9 +65,7 @@ class Minima(struct.PyTreeNode):
     def add(self, arrival: Arrival, box: Box, wanted: int) -> Minima:
         """The minima with a new one in place of its twin, or else of the worst."""
         score = arrival.score
-        usable = (score.value < jnp.inf) & (
-            True if score.violation is None else score.violation == 0
-        )
+        usable = score.feasible_value < jnp.inf
         fall = arrival.started_at - score.value
         counts = usable & (fall > 0) & (fall < jnp.inf)
         minima = self.replace(height=jnp.where(counts, jnp.minimum(self.height, fall), self.height))

@@ -61,7 +61,7 @@ class Search(struct.PyTreeNode):
     max_evals: Array
     slack: Array | None = None  # The violation forgiven for now, if there are equalities.
     tolerance: Array | None = None  # Of each equality, as a column.
-    idle: Array | None = None  # Steps in a row that proposed only such repeats.
+    idle: Array | None = None  # Steps in a row that proposed only points which cost no call.
     archive: Archive | None = None  # If the policy has an `archive_size`.
     shows: frozenset[str] = static(frozenset())  # Some of SHOWABLE.
     n_points: int = static(1)  # The most columns that a proposal may have.
@@ -91,12 +91,7 @@ class Search(struct.PyTreeNode):
         """The value that an attempt must beat to matter: the best, or the last minimum wanted."""
         if self.minima is not None and self.n_minima > 1:
             return self.minima.bar
-        best = self.best  # Until a point is feasible, values say nothing.
-        return (
-            best.value
-            if best.violation is None
-            else jnp.where(best.violation > 0, jnp.inf, best.value)
-        )
+        return self.best.feasible_value
 
     def sample(self, name: str, count: int) -> Array:
         """`count` points, uniform in the box."""
@@ -119,7 +114,7 @@ class Proposal(struct.PyTreeNode):
 
     points: Array  # (dimension, n_points)
     live: Array | None = None  # Which columns to evaluate; None for all.
-    # True asks for the value and gradient of the first column alone. Needs `has_gradient`.
+    # True asks for the value and slopes of the first column alone, if the search shows any.
     wants_gradient: Array | bool = False
     tags: Any = None  # Arrays with a last axis of columns, which come back with the values.
     senses: Array | bool = False  # True for finite differences, which no projection may move.

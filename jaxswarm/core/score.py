@@ -40,6 +40,13 @@ class Score(struct.PyTreeNode):
             return self.value
         return jnp.where(self.violation > 0, self.violation, self.value)
 
+    @property
+    def feasible_value(self) -> Array:
+        """The value, or infinity where a constraint is violated."""
+        if self.violation is None:
+            return self.value
+        return jnp.where(self.violation == 0, self.value, jnp.inf)
+
     def take(self, index: Array) -> Score:
         """The scores at indices that are known to be in range, without the cost of a check."""
         return jax.tree.map(lambda leaf: take(leaf, index), self)
@@ -57,12 +64,14 @@ class Score(struct.PyTreeNode):
 
     def argbest(self) -> Array:
         """The index of the best of a vector of scores, the first among equals."""
-        value = self.value
+        value: Array = self.value
+        tied: Array | bool = True
         if self.violation is not None:
-            value = jnp.where(self.violation == self.violation.min(), value, jnp.inf)
+            tied = self.violation == self.violation.min()
+            value = jnp.where(tied, value, jnp.inf)
         # Two plain reductions vectorise; `argmin` does not.
         index = lax.iota(jnp.int32, value.size)
-        return jnp.where(value == value.min(), index, value.size - 1).min()
+        return jnp.where((value == value.min()) & tied, index, value.size - 1).min()
 
     def ranks(self) -> Array:
         """A permutation with 0 for the best of a vector of scores; ties go by position.

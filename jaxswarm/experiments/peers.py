@@ -23,6 +23,7 @@ from jaxswarm.problem.constraints import (
 from jaxswarm.problem.conversions import x64_switched
 from jaxswarm.problem.functions import Functions
 from jaxswarm.problem.python import PythonObjective
+from jaxswarm.problem.variables import Choice, Int
 
 Peer = Callable[[Callable[[np.ndarray], float], Problem, int, int], Any]
 
@@ -54,6 +55,9 @@ class _CountedObjective:
             self._tolerance = equality_tolerances(equalities, samples, tolerance, np)
         self._max_evals, self._target = max_evals, -np.inf if target is None else target
         self._lower, self._upper = lower, upper
+        whole = layout.flatten_mask(problem.integrality, "integrality")
+        if limits.codec is not None:
+            whole = limits.codec.mask(Int, Choice) | (False if whole is None else whole)
         self.flat_problem = dataclasses.replace(
             problem,
             fun=lambda x, *_: self(x),
@@ -61,7 +65,7 @@ class _CountedObjective:
             optimum=None,
             solution=None,
             x0=None if problem.x0 is None else layout.flatten_points(problem.x0, "x0"),
-            integrality=layout.flatten_mask(problem.integrality, "integrality"),
+            integrality=whole,
             periodic=layout.flatten_mask(problem.periodic, "periodic"),
         )
         self.restart()

@@ -14,6 +14,7 @@ from jaxswarm.core.policy import Policy
 from jaxswarm.experiments.cells import Runs
 from jaxswarm.files.policies import resolve_policy
 from jaxswarm.objectives import Problem
+from jaxswarm.problem.bounds import read_bounds
 from jaxswarm.running.batch import minimize_batch
 
 MAX_GRID = 100_000
@@ -67,7 +68,7 @@ def run_policies(policies: list[Policy], problem: Problem, **options: Any) -> li
     seconds = np.full(shape, (time.perf_counter() - start) / math.prod(shape))
     timeline = result.timeline
     everything = Runs(
-        x=np.concatenate([leaf.reshape(*shape, -1) for leaf in jax.tree.leaves(result.x)], -1),
+        x=_flat(result.x, problem, shape),
         fun=result.fun.astype(float),
         violation=result.violation.astype(float),
         nfev=result.nfev,
@@ -80,6 +81,14 @@ def run_policies(policies: list[Policy], problem: Problem, **options: Any) -> li
         history_choice=timeline.choice,
     )
     return [Runs(*fields) for fields in zip(*everything, strict=True)]
+
+
+def _flat(x: Any, problem: Problem, shape: tuple[int, ...]) -> np.ndarray:
+    """The points as a peer's are, with the place of each label."""
+    limits = read_bounds(problem.bounds)
+    x = jax.tree.map(lambda leaf: leaf.reshape(math.prod(shape), *leaf.shape[len(shape) :]), x)
+    x = limits.codec.encoded(x, "x") if limits.codec else x
+    return limits.layout.flatten_points(x, "x").reshape(*shape, -1)
 
 
 def _plain(value: Any) -> Any:

@@ -157,6 +157,8 @@ class SweepResult:
         if all(cell.optimum is not None for cell in self.cells):
             files["targets.png"] = figures.as_png(self.plot_targets())
         _write({Path(folder, name): content for name, content in files.items()}, overwrite)
+        if overwrite and "targets.png" not in files:  # It would pass for one of these results.
+            Path(folder, "targets.png").unlink(missing_ok=True)
 
     def plot_convergence(self, by: str = "evaluations") -> "Figure":
         """The median and quartiles by `"evaluations"` or `"iterations"`, a panel a problem."""

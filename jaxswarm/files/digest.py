@@ -70,7 +70,9 @@ def library_code(cls: type) -> str:
         name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
         if str(name).startswith("jaxswarm.") and name not in sources:
             sources[name] = ast.dump(ast.parse(inspect.getsource(sys.modules[name])))
-            pending += vars(sys.modules[name]).values()
+            for label, member in vars(sys.modules[name]).items():
+                is_table = label.isupper() and isinstance(member, dict)  # Such as MOVES.
+                pending += member.values() if is_table else [member]
     return digest(sorted(sources.items()), with_code=False)
 
 

@@ -52,7 +52,8 @@ def curve_of(
     if not fit.success:
         raise ValueError(f"there is no curve to draw. {fit.message}")
     data = read_readings(t, y, sigma, lambda t: np.shape(t)[-1:])
-    index = np.ravel_multi_index(place[: len(data.rows)], data.rows) if data.rows else None
+    own = place[min(fit.rows_axis, len(place) - len(data.rows)) :][: len(data.rows)]
+    index = np.ravel_multi_index(own, data.rows) if data.rows else None
     t, y, sigma = (
         a if axis is None else a[index] for a, axis in zip(data[:3], data.axes, strict=True)
     )

@@ -80,12 +80,12 @@ def curve_fit(
         skipped=too_few,
     )
     fit = fitted(misfit, bounds, read, Loss(loss, f_scale), absolute_sigma, counts)
-    fit = fit.replace(names=_positional_names(model, limits) or fit.names)
+    first = int(isinstance(read.policy, list | tuple))
+    fit = fit.replace(names=_positional_names(model, limits) or fit.names, rows_axis=first)
     if data.labels is not None:
         return fit.replace(labels=Labels(data.labels))
     if len(data.rows) <= 1:
         return fit
-    first = int(isinstance(read.policy, list | tuple))
     fit = jax.tree.map(lambda a: a.reshape(a.shape[:first] + data.rows + a.shape[first + 1 :]), fit)
     return in_order(fit, bounds)
 

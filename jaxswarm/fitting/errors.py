@@ -15,6 +15,7 @@ from jaxswarm.fitting.covariance import unscaled_covariance
 from jaxswarm.moves import differences
 from jaxswarm.moves.linalg import diagonal
 from jaxswarm.problem.jaxprs import peak_bytes
+from jaxswarm.problem.layout import joined_rows
 from jaxswarm.problem.losses import Loss
 from jaxswarm.problem.traced import TracedObjective
 from jaxswarm.running.job import Job
@@ -62,7 +63,7 @@ def errors_of(job: Job, x: Any, rows: np.ndarray, readings: Any, absolute: bool)
     scaling = Scaling(box, jnp.asarray(loss.f_scale, box.dtype), np.bool_(absolute))
 
     def spots(places: Any) -> Spot:
-        own, count = job.setup.of_row(job.rows_at(rows[places])).box, len(places)
+        own, count = job.setup_of(rows[places]).box, len(places)
         xp = jnp if job.traced else np
         limits = (
             xp.broadcast_to(side, (count, *box.least.shape)) for side in (own.least, own.most)
@@ -73,7 +74,7 @@ def errors_of(job: Job, x: Any, rows: np.ndarray, readings: Any, absolute: bool)
         return Spot(x[places][..., None], *limits, counts)  # type: ignore[call-arg]
 
     if job.objective is None:
-        return _joined(
+        return joined_rows(
             [_in_python(job, scaling, spots(np.array([i])), row) for i, row in enumerate(rows)]
         )
     objective = _with_jacobian(job)
@@ -97,12 +98,8 @@ def errors_of(job: Job, x: Any, rows: np.ndarray, readings: Any, absolute: bool)
         np.minimum(np.arange(size) + first, len(rows) - 1) for first in range(0, len(rows), size)
     )
     return jax.tree.map(
-        lambda leaf: leaf[: len(rows)], _joined([jax.device_get(of(chunk)) for chunk in chunks])
+        lambda leaf: leaf[: len(rows)], joined_rows([jax.device_get(of(chunk)) for chunk in chunks])
     )
-
-
-def _joined(parts: list[Errors]) -> Errors:
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
 def _with_jacobian(job: Job) -> TracedObjective:
@@ -112,7 +109,7 @@ def _with_jacobian(job: Job) -> TracedObjective:
     )
     if wanted <= job.setup.shows:
         return job.objective
-    plain = job.objective.replace(differentiated=None, differentiated_constants=None)
+    plain = job.objective.without_slopes
     try:
         return plain.with_slopes(wanted, insist=False) if job.options.gradient else plain
     except ValueError:
@@ -135,11 +132,12 @@ def _compiled(
 
 def _in_python(job: Job, scaling: Scaling, spots: Spot, row: int) -> Errors:
     spot, dimension = jax.tree.map(lambda leaf: leaf[0], spots), scaling.box.dimension
-    if np.isnan(spot.x).any():
+    stencil = np.asarray(run_compiled(_stencil, scaling, spot))
+    evaluation = None if np.isnan(spot.x).any() else job.evaluate(stencil, row)
+    if evaluation is None or evaluation.residuals is None:  # Every call failed.
         blank = np.full(dimension, np.nan, spot.x.dtype)
         errors = Errors(np.outer(blank, blank), blank, np.int32(0), blank > 0)
     else:
-        evaluation = job.evaluate(np.asarray(run_compiled(_stencil, scaling, spot)), row)
         evaluation = jax.tree.map(lambda leaf: leaf.astype(spot.x.dtype), evaluation)
         assert job.functions.loss is not None
         errors = run_compiled(_differenced, evaluation, scaling, spot, name=job.functions.loss.name)

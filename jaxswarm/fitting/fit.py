@@ -31,6 +31,7 @@ class Fit(Result):
         dof: The readings less the free parameters.
         on_limit: Shaped like `x`: whether a parameter rests on a bound, where its error misleads.
         names: The parameters, in the order of the bounds.
+        rows_axis: Where the axes of the data's rows begin: 1 after a list of policies.
     """
 
     stderr: Any = None
@@ -38,6 +39,7 @@ class Fit(Result):
     dof: Any = None
     on_limit: Any = None
     names: tuple[str, ...] = struct.field(pytree_node=False, default=())
+    rows_axis: int = struct.field(pytree_node=False, default=0)
     labels: Labels | None = struct.field(pytree_node=False, default=None)
 
     def entries(self, tree: Any) -> dict[str, Any]:

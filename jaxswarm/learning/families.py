@@ -129,10 +129,7 @@ def _unraised(fun: Any, x: Any, member: Any, floor: Any) -> Any:
 def draw_task(
     rng: np.random.Generator, kind: Kind, count: int, max_evals: int, floor: float = 0.0
 ) -> Task:
-    """`count` new problems of one kind, whose least value is `floor`, or 1 for a fit.
-
-    A search stops once it is solved, unless it has a stop of its own.
-    """
+    """`count` new problems of one kind, raised by `floor`. Most stop once they are solved."""
     form = FORMS[kind.form]
     drawn = [form.draw(rng, kind.dimension, *kind.constraints) for _ in range(count)]
     members = jax.tree.map(lambda *leaves: np.stack(leaves), *drawn)

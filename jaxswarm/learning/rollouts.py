@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxswarm.core.policy import Decision
-from jaxswarm.core.score import Score
 from jaxswarm.problem.traced import TracedObjective
 from jaxswarm.running import loop
 from jaxswarm.running.state import Run, Setup
@@ -31,12 +30,6 @@ class Rollouts(NamedTuple):
     status: Any
 
 
-def _feasible_value(score: Score) -> Array:
-    if score.violation is None:
-        return score.value
-    return jnp.where(score.violation == 0, score.value, jnp.inf)
-
-
 def roll_out(
     setup: Setup,
     objective: TracedObjective,
@@ -53,10 +46,10 @@ def roll_out(
 
     def attained(run: Run) -> Array:
         if "noise" not in setup.shows:
-            return _feasible_value(run.tally.best)
+            return run.tally.best.feasible_value
         # One key for all rollouts, so that luck earns nothing.
         x = loop.estimated(setup, run)
-        return _feasible_value(evaluate(x, False).score(setup.tolerance, jnp.ones(1, bool))[0])
+        return evaluate(x, False).score(setup.tolerance, jnp.ones(1, bool)).feasible_value[0]
 
     @jax.jit
     def step(run: Run) -> tuple[Run, Decision]:

@@ -92,7 +92,7 @@ def train(
     if not isinstance(policy, LearnedPolicy):
         raise TypeError(f"policy must be one that learns; {type(policy).__name__} has no weights")
     Options.of("train", options)
-    options |= {} if loss is None else {"loss": loss, "f_scale": f_scale}
+    options |= {} if (loss, f_scale) == (None, 1) else {"loss": loss, "f_scale": f_scale}
     iterations, problems, rollouts = (
         int(read_count(count, name, 0, 1_000_000))
         for name, count in {

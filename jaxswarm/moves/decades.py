@@ -96,7 +96,7 @@ class Stretch(struct.PyTreeNode):
             span = jnp.where(rising, box.width, -box.width)
             share = jnp.maximum((points - near) / span, 0)
             far = jnp.where(rising, box.upper, box.lower)
-            bent = jnp.where(share < 1, near + span * curve(share, self.rate), far)
+            bent = jnp.where(share >= 1, far, near + span * curve(share, self.rate))  # NaN stays.
             return jnp.where(self.rate > 0, bent, points)
 
         return lax.cond((self.rate > 0).any(), bend, lambda: points)

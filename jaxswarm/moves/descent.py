@@ -138,13 +138,14 @@ class DescentMove(Move):
 
     def report(self, descent: Descent, search: Search) -> Report:
         step = abs(descent.line.direction).max() * descent.line.length
+        least = line_search.lowest(descent)[1].value
         return Report(
             size=jnp.where(descent.finished, 1, step),
             spread=descent.gain,
-            best=descent.score.value,
+            best=least,
             age=descent.age,
             restarts=descent.restarts,
-            own=(descent.method, descent.score.value < descent.previous[0], descent.informed),
+            own=(descent.method, least < descent.previous[0], descent.informed),
             previous=descent.previous,
         )
 

@@ -47,7 +47,7 @@ class Descent(struct.PyTreeNode):
     sensed: Array  # Differences taken at x; -1 while searching along the line.
     rises: Array  # Their changes in value: forward in row 0, backward in row 1.
     idle: Array  # Steps in a row whose gain was too small to matter.
-    gain: Array
+    gain: Array  # Of the last step, or the rise of a crossing.
     age: Array
     restarts: Array
     previous: tuple[Array, Array]

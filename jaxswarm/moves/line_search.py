@@ -27,7 +27,7 @@ _HEADWAY = 0.1  # Below the lowest point that a crossing left, as a share of the
 def told(
     descent: Descent, feedback: Feedback, search: Search, exact: Any, explores: Any
 ) -> tuple[Descent, Array, Array]:
-    """Moves to the best point tried if it is better, and otherwise backs off.
+    """Moves to the best point tried if it is better or lies across a kink, or else backs off.
 
     With a gradient the next length is the minimum of the parabola through f(0), f'(0) and f(1):
     -f'(0) / (2 (f(1) - f(0) - f'(0))). Returns the slope too, and whether it is new.
@@ -62,7 +62,7 @@ def told(
         score=select(moved, score, descent.score),
         line=line.replace(
             length=jnp.where(retry, 1, length),
-            last_step=jnp.where(moved, step, 0),
+            last_step=jnp.where(stepped, step, 0),
             failures=jnp.where(retry, 0, failures),
         ),
         kink=kink,
@@ -93,6 +93,7 @@ def _crossed(descent: Descent, score: Score, exact: Any, explores: Any) -> tuple
     crosses = (
         (descent.line.failures >= jnp.where(exact, _EXACT_KINK, _BLIND_KINK))
         & (descent.informed & jnp.logical_not(explores) & (kink.crossings < _MOST_CROSSINGS))
+        & (jnp.logical_not(exact) | (descent.gain > 0))  # The gradient may be wrong.
         & (rise > _LEAST_CROSSING * common.rounding(descent.score.value))
         & (rise < jnp.inf)
         & (True if score.violation is None else score.violation == descent.score.violation)

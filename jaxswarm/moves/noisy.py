@@ -76,9 +76,7 @@ class NoisyCloudMove(Move):
 
     def tell(self, state: Steadied, feedback: Feedback, search: Search) -> Steadied:
         box, score = search.box, feedback.score
-        usable = (score.value < jnp.inf) & (
-            True if score.violation is None else score.violation == 0
-        )
+        usable = score.feasible_value < jnp.inf
         points = jnp.concatenate([state.x, feedback.points], 1)
         distances = (box.relative(box.difference(points, _centre(state, search))) ** 2).sum(0)
         nearest = lax.argmin(jnp.where(usable, distances[1:], jnp.inf), 0, jnp.int32)

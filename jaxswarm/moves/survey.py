@@ -28,7 +28,7 @@ class Survey(struct.PyTreeNode):
     scales: kriging.Scales
     stretch: Stretch
     misfit: Array
-    leader: Array  # The known point that the model thinks best.
+    leader: Array  # The feasible point that the model thinks best.
     score: Score
     failures: Array
     age: Array
@@ -119,10 +119,9 @@ def _proposed(survey: Survey, search: Search, count: int, busy: Array) -> Propos
     hope = jnp.where(hope > 0, hope * beside(stretch.inward(box, busy)), hope)
     points = lax.scan(pick, hope, length=count)[1].T
     score = archive.score.take(model.places)
-    as_feasible = True if score.violation is None else score.violation <= search.best.violation
-    means = jnp.where(as_feasible & (score.value < jnp.inf), model.means, jnp.inf)
-    leader = take(model.places, lax.argmin(means, 0, jnp.int32))
-    known = take(archive.points, leader), take(archive.score.value, leader)
+    sound = score.feasible_value < jnp.inf
+    leader = take(model.places, lax.argmin(jnp.where(sound, model.means, jnp.inf), 0, jnp.int32))
+    known = take(archive.points, leader), take(archive.score.feasible_value, leader)
     shared = *model.next_scales, model.misfit, *known
     notes = Notes(*(jnp.repeat(each[..., None], count, -1) for each in shared))
     return Proposal(stretch.outward(box, points), tags=notes)

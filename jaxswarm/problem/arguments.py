@@ -29,10 +29,6 @@ class Arguments:
     rows: dict[int, Any]  # Mapped arrays, with the mapped axis first.
     axes: dict[int, int]  # Where that axis was.
 
-    @property
-    def n_rows(self) -> int | None:
-        return next((len(rows) for rows in self.rows.values()), None)
-
     def rebuild(self, arrays: dict[int, Any], by_name: bool = False) -> tuple[Any, ...]:
         """`args` for tracing, with these leaves. With `by_name`, a frame's row is a `Row`."""
         leaves = list(map(stand_in, self.leaves))

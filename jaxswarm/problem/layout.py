@@ -51,6 +51,11 @@ def join(pieces: list[Any]) -> Any:
     return (jnp if is_traced(pieces) else np).concatenate(pieces, axis=-1)
 
 
+def joined_rows(trees: list[Any]) -> Any:
+    """Concatenates like pytrees along the first axis, in NumPy."""
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
+
+
 def named_entries(tree: Any, leading: int = 0, name: str = "") -> dict[str, Any]:
     """Each scalar of a point by a name such as "x[0]" or "peak.width". Dicts keep their order."""
     entries: dict[str, Any] = {}

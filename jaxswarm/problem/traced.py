@@ -85,6 +85,10 @@ class TracedObjective(struct.PyTreeNode):
             )
         return _evaluate(self, row, points, wants_gradient, keys)
 
+    @property
+    def without_slopes(self) -> TracedObjective:
+        return self.replace(differentiated=None, differentiated_constants=None)
+
     def with_slopes(self, wanted: frozenset[str], insist: bool) -> TracedObjective:
         """Raises ValueError if JAX cannot take them."""
         # A custom rule may close over data that the program's key cannot see.

@@ -95,7 +95,11 @@ class Codec:
         if is_traced(x) or (isinstance(x, np.ndarray) and not self.mask(Choice).any()):
             return x
         count = len(self.variables)
-        if all(isinstance(point, list) and len(point) == count for point in x):
+        is_label = isinstance(first := self.variables[0], Choice) and any(
+            isinstance(each, tuple) and first.index(each) is not None for each in x[:1]
+        )
+        rows = list if is_label else list | tuple
+        if all(isinstance(point, rows) and len(point) == count for point in x):
             x = list(zip(*x, strict=True))
         if len(x) != count:
             raise ValueError(f"{name} must have {count} entries, as the bounds do, not {len(x)}")

@@ -189,8 +189,7 @@ def _told_points(state: State, points: Any) -> np.ndarray:
     )
     box = jax.device_get(setup.box)
     flat = flat.astype(box.dtype)
-    whole = True if box.integral is None else ~box.integral.T | (flat == flat.round())
-    for row, index in np.argwhere(~((flat >= box.least.T) & (flat <= box.most.T) & whole))[:1]:
+    for row, index in np.argwhere(~box.allows(flat.T).T)[:1]:
         raise ValueError(
             f"points has {setup.layout.describe(index)} = {flat[row, index]}, which its bounds "
             "do not allow"

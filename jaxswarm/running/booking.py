@@ -80,9 +80,7 @@ def with_known(setup: Setup, tally: Tally, archive: Archive | None) -> tuple[Tal
         )
         archive = archive.add(setup.inward(points), score, every, sides)
     if tally.record is not None:
-        extra = jax.tree.map(
-            lambda leaf: jnp.zeros_like(leaf[..., : setup.n_known]), tally.record.extra
-        )
+        extra = jax.tree.map(lambda leaf: leaf[..., : setup.n_known], tally.record.extra)
         new = Record(
             points, given.value, violation, jnp.full(setup.n_known, KNOWN, jnp.int32), extra
         )
@@ -162,11 +160,8 @@ def _tallied(
 
 
 def with_history(setup: Setup, tally: Tally, nit: Array, choice: Array | int) -> Tally:
-    best = tally.best
     slot = jnp.clip((tally.nfev - 1) // setup.history_stride, 0, setup.history_size - 1)
-    value = best.value
-    if best.violation is not None:
-        value = jnp.where(best.violation == 0, value, jnp.inf)
+    value = tally.best.feasible_value
 
     def put(old: Array, new: Array) -> Array:
         new = jnp.asarray(new, old.dtype)

@@ -14,13 +14,13 @@ from jaxswarm.files.checkpoint_file import CheckpointFile
 from jaxswarm.files.leaves import named_leaves, restore_leaves
 from jaxswarm.files.policies import is_shipped_name
 from jaxswarm.problem.precision import read_dtype
-from jaxswarm.running import identity, loop
+from jaxswarm.running import identity
 from jaxswarm.running.identity import Witness
 from jaxswarm.running.job import Job, make_job
 from jaxswarm.running.options import Options
-from jaxswarm.running.programs import run_compiled
 from jaxswarm.running.setup import sized_like
 from jaxswarm.running.state import History, Run, Setup, Tally
+from jaxswarm.running.steppers import first_run
 
 _BY_FIRST_BUDGET = frozenset({"dear", "wide steps"})  # These decide what a search's memory holds.
 
@@ -50,7 +50,7 @@ class Opened:
     def restored_run(self, leaves: dict[str, np.ndarray], count: int | None = None) -> Run:
         """A saved search, or `count` of them along a first axis."""
         setup, rows = self.job.setup, () if count is None else (count,)
-        fresh = jax.device_get(run_compiled(loop.start, setup, np.int32(0), np.int32(0), None))
+        fresh = jax.device_get(first_run(setup))
         fresh = jax.tree.map(lambda leaf: np.broadcast_to(leaf, rows + leaf.shape), fresh)
         run = restore_leaves(
             fresh,

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxswarm.files.leaves import named_leaves, restore_leaves
+from jaxswarm.problem.layout import joined_rows
 from jaxswarm.running import devices, loop
 from jaxswarm.running.asynchronous import AsynchronousStepper
 from jaxswarm.running.checkpoints import Opened, with_records_resized
@@ -166,7 +167,7 @@ class Collector:
             end = min(start + size, total)
             parts = [part for part in tiles.run(start, end, False) if part is not None]
             parts += [(blank[0], blank[1] if self.saving else None)] * (size - (end - start))
-            everyones = devices.from_all_hosts(self.devices, _joined(parts))
+            everyones = devices.from_all_hosts(self.devices, joined_rows(parts))
             yield jax.tree.map(lambda a, n=total - wave: np.concatenate(a)[:n], everyones)
 
     def _python(self) -> Outcomes:
@@ -190,6 +191,8 @@ class Collector:
                 while not stepper.done:
                     stepper.advance(single_step=True)
                     searches.after_call()
+                    if stepper.nfev and not stepper.done:
+                        yield None
                 yield self._python_outcome()
 
     def _python_outcome(self) -> Outcome:
@@ -262,7 +265,7 @@ class Collector:
         if self.resumed is not None and self.resumed[0].max() > (self.stepper or [-1])[0]:
             parts = [*parts, self.resumed]
         if parts:
-            places, runs = _joined(parts)
+            places, runs = joined_rows(parts)
             latest = np.unique(places, return_index=True)[1]
             kept = latest[places[latest] >= self.finished]
             under_way = places[kept], named_leaves(jax.tree.map(lambda leaf: leaf[kept], runs))
@@ -299,17 +302,13 @@ class Collector:
             runs = self.opened.restored_run(leaves, len(own))
             rows = self.job.rows_at(self.plan.tickets(own).row)
             self.resumed = own, jax.device_get(run_compiled(_reopened, self.job.setup, rows, runs))
-            places, tallies = _joined([(places, tallies), (own, runs.tally)])
+            places, tallies = joined_rows([(places, tallies), (own, runs.tally)])
         best = Witness(None, np.nan)
         for i in np.flatnonzero(np.isfinite(tallies.best.value))[:1]:
             best = Witness(
                 tallies.best_x[i, :, 0], tallies.best.value[i], self.plan.tickets(places[i]).row
             )
         self.opened.check_values(best)
-
-
-def _joined(parts: list[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
 def _unstarted(setup: Setup) -> Outcome:

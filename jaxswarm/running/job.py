@@ -114,8 +114,7 @@ class Job:
             with self.python_objective(workers=executor) as objective:
                 return objective.evaluate(points.T, self.arguments.of_row(row), {}, keys=keys)
         data = {index: rows[row] for index, rows in self.arguments.rows.items()}
-        plain = self.objective.replace(differentiated=None, differentiated_constants=None)
-        return jax.device_get(run_compiled(_evaluate, plain, data, points))
+        return jax.device_get(run_compiled(_evaluate, self.objective.without_slopes, data, points))
 
     @contextlib.contextmanager
     def python_objective(self, workers: Any, after_call: Any = None) -> Iterator[PythonObjective]:
@@ -154,6 +153,10 @@ class Job:
         sides = signed(constraints, self.constraint_values(constraints, points))
         evaluation = Evaluation(None, None, *(None if side is None else side.T for side in sides))
         return evaluation.violation(self.setup.tolerance, np)
+
+
+def _unset(like: Any) -> np.ndarray:
+    return np.full(like.shape, np.nan if like.dtype.kind in "fc" else 0, like.dtype)
 
 
 def _evaluate(objective: TracedObjective, row: Any, points: jax.Array) -> Evaluation:
@@ -210,9 +213,7 @@ def _job_in(dtype: np.dtype, fun: Any, bounds: Any, options: Options) -> Job:
     objective = None
     if options.jit:
         objective = trace_objective(functions, arguments, dtype)
-        setup = setup.replace(
-            extra=jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), objective.shapes.extra)
-        )
+        setup = setup.replace(extra=jax.tree.map(_unset, objective.shapes.extra))
         objective, setup = _with_slopes(
             objective, setup.sized(objective.shapes.sizes), options.gradient
         )

@@ -45,8 +45,7 @@ def read_known(
             f"known must have one value for each of up to {MOST_KNOWN:,} points, not "
             f"{values.shape} for {points.shape[1]}"
         )
-    whole = True if box.integral is None else ~box.integral | (points == points.round())
-    inside = ((box.least <= points) & (points <= box.most) & whole).all(0)
+    inside = box.allows(points).all(0)
     if not inside.any():
         raise ValueError("known has no point within the bounds")
     points, values = points[:, inside].astype(box.dtype), values[inside].astype(box.dtype)

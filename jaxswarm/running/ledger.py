@@ -122,8 +122,12 @@ def take_in(
         np.int32(move),
     )
     if place is not None:
+        out, asked = len(ledger.points), ledger.last_asked
         ledger = ledger.replace(
-            points=np.delete(ledger.points, place, 0), columns=np.delete(ledger.columns, place)
+            points=np.delete(ledger.points, place, 0),
+            columns=np.delete(ledger.columns, place),
+            # Once the last ask is broken into, it counts as more than are out, and so is refused.
+            last_asked=out if place >= out - asked else asked,
         )
     if column >= 0:
         own, evaluation = np.arange(len(ledger.told)) == column, evaluation.replace(free=None)

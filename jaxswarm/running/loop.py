@@ -187,6 +187,9 @@ def inform(
             (memory, blank),
         )  # type: ignore[arg-type]
         tally = tally.replace(confirmation=new)
+        if tally.extra is not None:  # The result is that of this point, not of the luckiest.
+            extra = jax.tree.map(lambda leaf: leaf[..., 0], evaluation.extra)
+            tally = tally.replace(extra=select(batch.confirms, extra, tally.extra))
     tally = tally.replace(
         steps=tally.steps + 1,
         njev=tally.njev + jnp.asarray(batch.wants_gradient, jnp.int32),

@@ -37,7 +37,7 @@ class Record(struct.PyTreeNode):
     @classmethod
     def blank(cls, size: int, point: Array, extra: Any) -> Record:
         unset = jnp.full(size, jnp.nan, point.dtype)
-        extras = jax.tree.map(lambda leaf: jnp.zeros((*leaf.shape, size), leaf.dtype), extra)
+        extras = jax.tree.map(lambda leaf: jnp.repeat(leaf[..., None], size, -1), extra)
         return cls(point + unset, unset, unset, jnp.full(size, -1, jnp.int32), extras)
 
     def written(self, places: Array, new: Record) -> Record:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import warnings
 import zlib
@@ -20,22 +19,11 @@ from jaxswarm.running.single import minimize
 # These judge a local method's convergence. Ignoring them never stops a search too soon.
 _TOLERANCES = frozenset({"tol", "ftol", "xtol", "gtol", "fatol", "xatol", "catol"})
 _COUNTS = ("nfev", "njev", "nit", "n_nonfinite")
-_EVALS_PER_VARIABLE, _LEAST_EVALS = 1_000, 2_000
-
-# lmfit maps a bounded parameter through a sine, so this reach covers its range from any start.
-_LEAST_REACH = np.pi
-_NEAR_SIDE = 0.9  # The share of the reach past which a point presses on an open side.
-_WIDENING = 10
-_MOST_BOXES = 20
+_ASKED_FOR = ("history", "evaluations", "minima")
 
 # Fields that replace those of a result, under the status codes of SciPy's L-BFGS-B.
 _STOPPED = {"status": 99, "success": False, "message": "`callback` raised `StopIteration`."}
 _OUT_OF_ITERATIONS = {"status": 1, "success": False, "message": "Used all of maxiter."}
-_UNENCLOSED = {
-    "status": 1,
-    "success": False,
-    "message": "The best point is still moving outward; give bounds, or raise max_evals.",
-}
 
 
 def scipy_method(
@@ -59,8 +47,7 @@ def scipy_method(
 
     The least of `max_evals`, `maxfev` and `maxfun` is the budget, and `maxiter` cuts a search
     short. Tolerances are ignored; so are unknown options, with an `OptimizeWarning`. The seed comes
-    from `x0` unless given. Where a bound is missing, the box reaches max(pi, 2 |x0|) from `x0`,
-    and grows while the best point lies near that side.
+    from `x0` unless given. Where a bound is missing, the search reaches out from `x0`.
 
     Examples:
         >>> import scipy.optimize
@@ -82,20 +69,17 @@ def scipy_method(
     keywords: dict[str, Any] = defaults | _our_keywords(options)
     caps = (keywords.pop("max_evals", None), maxfev, maxfun)
     budget: Any = min((cap for cap in caps if cap not in (None, np.inf)), default=None)
-    search: Callable[..., Result] = functools.partial(
-        minimize, fun, args=args, constraints=_read_constraints(constraints), **keywords
+    monitor = _Monitor(callback, maxiter)
+    result = minimize(
+        fun,
+        Bounds(lower, upper),
+        args=args,
+        constraints=_read_constraints(constraints),
+        x0=np.clip(x0, lower, upper),
+        max_evals=budget,
+        callback=None if callback is None and maxiter is None else monitor.should_stop,
+        **keywords,
     )
-    start, monitor = np.clip(x0, lower, upper), _Monitor(callback, maxiter)
-    if np.isinf(lower).any() or np.isinf(upper).any():
-        for name in ("history", "checkpoint"):
-            if keywords.get(name):
-                raise ValueError(f"{name} follows the search of one box; give finite bounds")
-        if budget is None:
-            budget = max(_EVALS_PER_VARIABLE * len(x0), _LEAST_EVALS)
-        result = _search_growing_boxes(search, start, lower, upper, budget, monitor)
-    else:
-        watcher = None if callback is None and maxiter is None else monitor.should_stop
-        result = search(Bounds(lower, upper), x0=start, max_evals=budget, callback=watcher)
     return _as_scipy(result, **monitor.ending)
 
 
@@ -174,50 +158,6 @@ def _adapted(callback: Callable[..., Any]) -> Callable[[Result], Any]:
     return lambda result: callback(np.array(result.x, float))
 
 
-def _search_growing_boxes(
-    search: Callable[..., Result],
-    centre: np.ndarray,
-    lower: np.ndarray,
-    upper: np.ndarray,
-    budget: int,
-    monitor: _Monitor,
-) -> Result:
-    """Searches about a point, and starts afresh in a wider box if the best nears an open side."""
-    open_below, open_above = np.isneginf(lower), np.isposinf(upper)
-    reach = np.maximum(2 * abs(centre), _LEAST_REACH)
-    # The best of a box's first points may lie near a side by chance.
-    least_stay = budget / _MOST_BOXES
-    earlier = dict.fromkeys(_COUNTS, 0)
-
-    def in_all(result: Result) -> Result:
-        return result.replace(**{name: earlier[name] + getattr(result, name) for name in _COUNTS})
-
-    def pressing(result: Result) -> np.ndarray:
-        offset = (np.asarray(result.x) - centre) / reach
-        return open_below & (offset < -_NEAR_SIDE) | open_above & (offset > _NEAR_SIDE)
-
-    def should_leave(result: Result) -> bool:
-        total = in_all(result)
-        may_move = min(result.nfev, budget - total.nfev) >= least_stay
-        return monitor.should_stop(total) or bool(may_move and pressing(result).any())
-
-    for _ in range(_MOST_BOXES):
-        box = Bounds(
-            np.where(open_below, centre - reach, lower), np.where(open_above, centre + reach, upper)
-        )
-        left = budget - earlier["nfev"]
-        result = in_all(search(box, x0=centre, max_evals=left, callback=should_leave))
-        pressed = pressing(result)
-        if monitor.ending or result.status == Status.TARGET or not pressed.any():
-            return result
-        if budget - result.nfev < least_stay:
-            break
-        centre, reach = np.array(result.x, float), np.where(pressed, _WIDENING * reach, reach)
-        earlier = {name: int(getattr(result, name)) for name in _COUNTS}
-    monitor.ending = _UNENCLOSED
-    return result
-
-
 def _as_scipy(result: Result, **ending: Any) -> Any:
     from scipy.optimize import OptimizeResult
 
@@ -228,7 +168,7 @@ def _as_scipy(result: Result, **ending: Any) -> Any:
         message=result.message,
         violation=float(result.violation),
         **{name: int(getattr(result, name)) for name in ("status", *_COUNTS)},
-        **({} if result.history is None else {"history": np.asarray(result.history)}),
+        **{name: getattr(result, name) for name in _ASKED_FOR if getattr(result, name) is not None},
     )
     found.update(ending)
     return found

@@ -64,7 +64,7 @@ class Setup(struct.PyTreeNode):
     planes: Planes | None = None
     known: Known | None = None
     record_size: int = static(0)
-    extra: Any = None  # Zeros like what a compiled `Output` carries.
+    extra: Any = None  # Like what a compiled `Output` carries, in NaN or else 0.
     confirming_evals: Any = None  # Under noise, those kept back for the final value.
 
     @property

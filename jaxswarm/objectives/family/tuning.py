@@ -48,11 +48,12 @@ def draw_tuning(rng: np.random.Generator, dimension: int) -> Tuning:
     centres = rng.uniform(-0.9, 0.9, size) + shifts + 0.1 * rng.normal(size=(1, columns, size))
     floors = sum(10 ** rng.uniform(-2, 0.3, shape) for shape in ((rows, 1), (1, columns)))
     mixing = rng.normal(0, 0.7, (size, size)) * (rng.random((size, size)) < 0.15)
-    weights = 10 ** rng.uniform(-1.5, 1.3, size)
+    below, above = 10 ** rng.uniform(-1.5, 1.3, size) * 10 ** rng.uniform(-1.5, 0.5, (2, size))
     return Tuning(
         centres.clip(-1, 1).reshape(-1, size),
         np.ravel(floors) - np.min(floors),
         np.eye(size) + mixing,
-        *weights * 10 ** rng.uniform(-1.5, 0.5, (2, size)),
+        below,
+        above,
         10 ** rng.uniform(-2.3, -1.3),
     )

@@ -55,7 +55,8 @@ class Controller(LearnedPolicy):
         inputs, outputs: The features that the weights read, and the moves that they score. Any
             other feature has no weight, and any other move a score of 0.
         hidden: The widths of the network's hidden layers.
-        opening_swarms: How many swarms of scattered points come before the first turn.
+        opening_swarms: How many swarms of scattered points come before the first turn, unless the
+            budget is small.
         turn_of_spent, turn_of_budget: A turn lasts the evaluations so far over the first, up to
             the budget over the second.
     """

@@ -91,7 +91,7 @@ class Portfolio(Controller):
         self, memory: PortfolioMemory, feedback: Feedback, search: Search
     ) -> tuple[PortfolioMemory, Decision]:
         memory = self._tell(self._roster(search), memory, feedback, search)
-        made = (memory.due == _DECISION) & (search.nfev < search.max_evals)
+        made = memory.due == _DECISION
         memory, observation = self._settle(memory, search)
         return memory, Decision(made, observation, memory.move)
 
@@ -99,9 +99,10 @@ class Portfolio(Controller):
         return memory.move
 
     def improvise(self, memory: PortfolioMemory, search: Search, busy: Array) -> Array:
-        if not _improvises_by_model(search):
-            return super().improvise(memory, search, busy)
-        point = model.improvised(memory.moves.get("model"), search, busy)
+        if _improvises_by_model(search):
+            point = model.improvised(memory.moves.get("model"), search, busy)
+        else:
+            point = super().improvise(memory, search, busy)
         for kin in self._roster(search, True).kins:
             own = kin.first.improvise(memory.moves[kin.memory_name], search, busy)
             point = point if own is None else jnp.where(kin.has(memory.move), own, point)
@@ -167,7 +168,9 @@ class Portfolio(Controller):
         arrived = jnp.bool_(movers.finished(memory.move, memories))
         due = jnp.where(arrived, _ENTRY, jnp.int32(_NOTHING))
         barren = search.idle is not None and search.idle >= _MOST_IDLE_STEPS
-        due = jnp.where((search.nfev >= memory.turn_ends) | barren, _DECISION, due)
+        # Under noise the last move gives the estimate, so no turn begins that cannot be played.
+        over = ((search.nfev >= memory.turn_ends) | barren) & (search.nfev < search.max_evals)
+        due = jnp.where(over, _DECISION, due)
         return memory.replace(moves=memories, due=due, arrived=arrived)
 
     def _settle(self, memory: PortfolioMemory, search: Search) -> tuple[PortfolioMemory, Array]:

@@ -150,9 +150,7 @@ def _gain(before: Score, after: Score) -> Array:
 
     It is 1/2 for a particle that was infeasible, or had no finite value.
     """
-    sound = before.value < jnp.inf
-    if before.violation is not None:
-        sound &= before.violation == 0
+    sound = before.feasible_value < jnp.inf
     least = jnp.where(sound, after.value, jnp.inf).min()
     old, new = (jnp.where(sound, score.value - least, 0) for score in (before, after))
     headroom = _HEADROOM * (old / jnp.maximum(sound.sum(dtype=old.dtype), 1)).sum()
