@@ -56,10 +56,11 @@ def main(arguments=None):
     by_iterations = sweep({"PSO": PSO}, functions, PARTICLES) + by_evaluations.select("AIO")
     hard = [name for name in functions if name not in ("sphere", "ackley")]
     ablated = sweep(ABLATIONS, hard)
+    apart = by_evaluations.select("AIO", hard) + ablated
     tables = {
         "Equal iterations, as in the paper": by_iterations.table(reference="PSO"),
         "Equal evaluations": by_evaluations.table(reference="PSO"),
-        "Parts of AIO taken away": (by_evaluations.select("AIO", hard) + ablated).table(),
+        "Parts of AIO taken away": apart.table(),
     }
     report = "\n".join(f"## {title}\n\n{table}\n" for title, table in tables.items())
     print(report)
@@ -69,6 +70,7 @@ def main(arguments=None):
     with np.errstate(over="ignore"):
         by_iterations.plot_convergence("iterations").savefig(out / "aio_iterations.png", dpi=80)
         by_evaluations.plot_convergence("evaluations").savefig(out / "aio_evaluations.png", dpi=80)
+    return {"equal iterations": by_iterations, "equal evaluations": by_evaluations, "parts": apart}
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ Trains the thesis's actor for each case on shifted copies of its function, and s
 beside the printed ones. The shipped "smartswarm", which has seen none of these functions, and PSO
 as the thesis describes it run on the same evaluations.
 
-    python examples/paper_smartswarm.py [--quick] [--printed] [--out results/smartswarm] [--resume]
+    python examples/paper_smartswarm.py [--quick] [--printed] [--seed 0] [--out FOLDER] [--resume]
 """
 
 import argparse
@@ -24,6 +24,7 @@ from jaxswarm.policies.smartswarm import CoordinatePSO, RandomSwarm, ThesisSmart
 
 BOXES = {"rastrigin": (-5.12, 5.12), "sphere": (-10, 10), "rosenbrock": (-5, 10)}
 THESIS_STEPS = {2: 35e6, 5: 50e6, 10: 100e6}
+CANDIDATES = 12  # Actors to choose among, on 2-D Rastrigin.
 METHODS = ("SmartSwarm", "thesis PSO", "random")
 # For each of METHODS, the printed mean of the best value, and of the improvement in percent.
 PRINTED = {
@@ -57,6 +58,7 @@ class Case:
         if self.options.printed:
             ppo, size, searches = PRINTED_PPO, self.size, math.ceil(4096 / self.steps)
             iterations = round(THESIS_STEPS[self.dimension] / (searches * self.max_evals))
+        seed += CANDIDATES * self.options.seed
         iterations = 6 if self.options.quick else iterations
         name = f"{self.name}_{self.dimension}_{log_deviation}_{seed}_{iterations}.checkpoint"
         return jaxswarm.train(
@@ -72,7 +74,7 @@ class Case:
         # One search in a hundred that sticks in the wrong well triples the printed mean, and most
         # actors grow that greedy. So train a dozen briefly, and choose on other shifted copies.
         brief = {"iterations": 30, "size": 50, "searches": 6, "discount": 0, "entropy_weight": 0.1}
-        candidates = [self.train(-1, seed, **brief) for seed in range(12)]
+        candidates = [self.train(-1, seed, **brief) for seed in range(CANDIDATES)]
         copies = [
             objectives.Problem("copy", self.shifted, self.problem.bounds, (shift,), instance=i)
             for i, shift in enumerate(self.shifts(10, 1))
@@ -172,6 +174,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="one case, briefly")
     parser.add_argument("--printed", action="store_true", help="the thesis's PPO and steps; slow")
+    parser.add_argument("--seed", type=int, default=0, help="of the training")
     parser.add_argument("--out", type=Path, default=Path("results/smartswarm"), help="a new folder")
     parser.add_argument("--resume", action="store_true", help="reuse the work saved in --out")
     options = parser.parse_args(arguments)
@@ -201,6 +204,7 @@ def main(arguments=None):
     logs = {key: training.log for key, training in trainings.items()}
     training_figure(logs).savefig(out / "smartswarm_training.png", dpi=75)
     sphere_figure(deviations).savefig(out / "smartswarm_sphere.png", dpi=75)
+    return results
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 For 10 and for 30 dimensions it trains an agent on plain Rastrigin alone, and then compares it
 with the three fixed topologies, and with random switching, on three Rastrigins.
 
-    python examples/paper_topology.py [--quick] [--paper-ppo] [--out results/topology] [--resume]
+    python examples/paper_topology.py [--quick] [--paper-ppo] [--seed 0] [--out FOLDER] [--resume]
 """
 
 import argparse
@@ -56,8 +56,8 @@ def train(dimension, options):
         settings = {"ppo": PAPER_PPO, "iterations": 500, "rollouts": 25}
     if options.quick:
         settings |= {"iterations": 2, "rollouts": 2}
-    checkpoint = options.out / f"training_{dimension}.checkpoint"
-    saving = {"checkpoint": checkpoint, "resume": True, "progress": True}
+    checkpoint = options.out / f"training_{dimension}_{options.seed}.checkpoint"
+    saving = {"checkpoint": checkpoint, "resume": True, "progress": True, "seed": options.seed}
     return jaxswarm.train(TopologySwitch(PARTICLES), family=lambda _: [task], **settings, **saving)
 
 
@@ -85,6 +85,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="one small case, barely trained")
     parser.add_argument("--paper-ppo", action="store_true", help="the printed settings: slower")
+    parser.add_argument("--seed", type=int, default=0, help="of the training")
     parser.add_argument("--out", type=Path, default=Path("results/topology"), help="a new folder")
     parser.add_argument("--resume", action="store_true", help="reuse the work saved in --out")
     options = parser.parse_args(arguments)
@@ -109,6 +110,8 @@ def main(arguments=None):
             runs=RUNS,
             max_evals=20_000,
             progress=True,
+            checkpoint=out / "runs.sqlite",
+            resume=True,
         )
 
     report = table_1(results)
@@ -118,6 +121,7 @@ def main(arguments=None):
     results.plot_boxes().savefig(out / "topology_boxes.png", dpi=70)
     results.plot_convergence("iterations").savefig(out / "topology_convergence.png", dpi=70)
     results.plot_choices("agent").savefig(out / "topology_choices.png", dpi=70)
+    return results
 
 
 if __name__ == "__main__":
