@@ -23,7 +23,7 @@ import jaxswarm
 from jaxswarm.experiments.checkpoint import Checkpoint
 from jaxswarm.files.leaves import named_leaves
 from jaxswarm.files.storage import FORMAT_VERSION, load_tree
-from jaxswarm.moves import MOVES, cloud
+from jaxswarm.moves import MOVES, cloud, descent
 from jaxswarm.running import programs
 
 FOLDER = Path(__file__).parent / "fixtures"
@@ -31,10 +31,11 @@ FILES = sorted(FOLDER.glob("format*/*"))
 
 
 @pytest.fixture(autouse=True, scope="module")
-def independent_draws():
-    """The clouds that wrote these files had no orthogonal pairs. The same draws let us compare."""
+def points_as_they_were():
+    """These files' clouds drew independently, and their differences had one size."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cloud, "orthogonal", lambda z: z)
+        patch.setattr(descent, "_offset_scale", lambda state: 1)
         programs._jitted.cache_clear()
         yield
     programs._jitted.cache_clear()

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 import weakref
 
 import jax
@@ -241,6 +242,17 @@ def test_8_a_program_is_freed_once_newer_ones_crowd_it_out(monkeypatch):
         assert oldest() is not None
         programs.program_for(jnp.negative, np.zeros(size + 1))
     gc.collect()
+    assert oldest() is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts mappings")
+def test_8_programs_are_freed_before_the_process_runs_out_of_mappings(monkeypatch):
+    monkeypatch.setattr(programs, "_jitted", functools.lru_cache(programs._jitted.__wrapped__))
+    oldest = weakref.ref(programs.program_for(jnp.negative, np.zeros(0)))
+    programs.program_for(jnp.negative, np.zeros(1))
+    assert oldest() is not None
+    monkeypatch.setattr(programs, "MOST_MAPPINGS", 10)
+    programs.program_for(jnp.negative, np.zeros(2))
     assert oldest() is None
 
 

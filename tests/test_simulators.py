@@ -381,3 +381,11 @@ def test_a_fit_whose_calls_all_fail_says_so():
 
     options = {"jit": False, "policy": SWARM, "max_evals": 12, "catch": RuntimeError}
     assert jaxswarm.least_squares(diverges, PLANE, **options).status == Status.NO_FINITE_VALUE
+
+
+def test_the_default_makes_headway_under_noise_on_a_small_budget():
+    def simulate(x, *, key):
+        return ((x - 1) ** 2).sum() + 0.05 * jax.random.normal(key)
+
+    found = jaxswarm.minimize_batch(simulate, [(-5, 5)] * 3, runs=12, max_evals=60)
+    assert np.median(((found.x - 1) ** 2).sum(1)) < 0.1

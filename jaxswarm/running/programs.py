@@ -7,8 +7,11 @@ signature gets a `jit` of its own, so that dropping an entry frees its program.
 from __future__ import annotations
 
 import functools
+import gc
+import sys
 import weakref
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +20,9 @@ import numpy as np
 from jaxswarm.problem.precision import default_device
 
 CACHED_PROGRAMS = 64
+# Linux allows a process 65,530 mappings by default, and XLA crashes past that. The default policy's
+# program takes up to 5,000, so the cache is emptied at this many.
+MOST_MAPPINGS = 55_000
 
 
 # XLA hands sums to its YNN library, whose calls cost more than they save at a search's sizes.
@@ -37,6 +43,13 @@ def _jitted(
     donated: Any,
     signature: Hashable,
 ) -> Any:
+    if (
+        sys.platform == "linux"
+        and Path("/proc/self/maps").read_bytes().count(b"\n") > MOST_MAPPINGS
+    ):
+        _jitted.cache_clear()
+        gc.collect()
+
     def program(*inputs: Any) -> Any:
         # The user's functions were traced under the user's settings; these apply to ours.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):

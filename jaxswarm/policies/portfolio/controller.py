@@ -116,7 +116,7 @@ class Controller(LearnedPolicy):
         if len({move.name for move in moves}) < len(moves):
             raise ValueError(f"moves must have distinct names, unlike {self.moves!r}")
         for move in moves:
-            for need in (move.needs | move.uses) - SHOWABLE:
+            for need in (move.needs | move.shuns | move.uses) - SHOWABLE:
                 raise ValueError(
                     f"move {move.name!r} needs {need!r}, not one of {sorted(SHOWABLE)}"
                 )
@@ -135,7 +135,8 @@ class Controller(LearnedPolicy):
     def usable(self, shows: frozenset[str]) -> list[Move]:
         """The moves whose needs are met, and that no other among those replaces."""
         able = [move for move in self.allowed if move.needs <= shows]
-        return [move for move in able if not any(move.name in each.replaces for each in able)]
+        replaced = frozenset().union(*(move.replaces for move in able))
+        return [move for move in able if move.name not in replaced and not move.shuns & shows]
 
     def observation(self, record: features.Record, move: Array, search: Search) -> Array:
         """The features that `inputs` names."""

@@ -109,11 +109,12 @@ class Portfolio(Controller):
         return point
 
     def estimate(self, memory: PortfolioMemory, search: Search) -> tuple[Array, Score]:
-        found = search.best_x, search.best
+        """The best of the moves' own, whichever has the turn; until there is one, the luckiest."""
+        found = search.best_x, search.best.worst()
         for kin in self._roster(search, True).kins:
             if own := kin.first.estimate(memory.moves[kin.memory_name], search):
-                found = select((own[1].value < jnp.inf) & kin.has(memory.move), own, found)
-        return found
+                found = select((own[1].value < jnp.inf) & own[1].beats(found[1]), own, found)
+        return select(found[1].value < jnp.inf, found, (search.best_x, search.best))
 
     def minima(self, memory: PortfolioMemory) -> Minima:
         return memory.minima
@@ -168,7 +169,6 @@ class Portfolio(Controller):
         arrived = jnp.bool_(movers.finished(memory.move, memories))
         due = jnp.where(arrived, _ENTRY, jnp.int32(_NOTHING))
         barren = search.idle is not None and search.idle >= _MOST_IDLE_STEPS
-        # Under noise the last move gives the estimate, so no turn begins that cannot be played.
         over = ((search.nfev >= memory.turn_ends) | barren) & (search.nfev < search.max_evals)
         due = jnp.where(over, _DECISION, due)
         return memory.replace(moves=memories, due=due, arrived=arrived)
