@@ -13,6 +13,7 @@ from jaxswarm.experiments.text import as_markdown
 
 ROOT = Path(__file__).parents[1]
 PLACE = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+EQUAL = "ours, as the peers"
 OUR_COLOUR, THEIR_COLOUR = "#1f5fa8", "#b5b5b5"
 
 
@@ -51,16 +52,23 @@ def by_optimiser(name, column):
 def contests():
     """Each panel's title, its measure, and our figure beside the best specialist's."""
     fits = [row("fits-regressions", model="all", box=box) for box in ("tenfold", "decades")]
-    fits = {key: sum(each[key] for each in fits) / 2 for key in ("ours", "SciPy", "lmfit")}
+    fits = {key: sum(each[key] for each in fits) / 2 for key in (EQUAL, "SciPy", "lmfit")}
+    fits["ours"] = fits[EQUAL]
     yield "Hard regressions", "share solved", best(fits, ["SciPy", "lmfit"])
     published = record("constraints-published")["rows"][-2]
     yield "Constrained problems", "share solved", best(published, ["SLSQP", "evolution"])
     yield "Noise", "decades below the noise", best(row("simulators-noise"), ["pycma"])
+    small = row("bbob-small", **{"evaluations a variable": 20, "variables": 5})
+    peers = ["COBYQA", "lq-CMA-ES", "Optuna", "PyBADS"]
+    yield "100 evaluations in 5-D", "BBOB score", best(small, peers)
+    tasks = [each for each in record("simulators-tuning")["rows"] if "ours" in each]
+    errors = {"jaxswarm": sum(t["ours"] / t["Optuna"] for t in tasks) / len(tasks), "Optuna": 1}
+    yield "Tuning scikit-learn", "relative error (less wins)", errors
+    general = row("bbob-scores", variables=10)
+    peers = ["pycma", "L-SHADE", "dual annealing"]
+    yield "10,000 evaluations in 10-D", "BBOB score", best(general, peers)
     classics = by_optimiser("minima-classics", "median evaluations")
     yield "Classical functions", "evaluations (fewer wins)", best(classics, ["dual annealing"])
-    for group in ("weak structure", "moderate"):
-        scores = best(row("bbob-groups", group=group), ["pycma", "L-SHADE", "dual annealing"])
-        yield f"BBOB: {group}", "score in 10-D", scores
     speed = row("fits-speed", model="damped cosines")["times as fast"]
     yield "Many fits on a CPU", "relative speed", {"jaxswarm": speed, "optimistix": 1}
     crowd = row("speed-crowds-gpu")
@@ -69,9 +77,9 @@ def contests():
 
 
 def picture():
-    figure = Figure((12.5, 3.8), layout="constrained")
+    figure = Figure((12.5, 5.6), layout="constrained")
     figure.get_layout_engine().set(hspace=0.12, wspace=0.06)
-    for ax, (title, measure, bars) in zip(figure.subplots(2, 4).flat, contests(), strict=True):
+    for ax, (title, measure, bars) in zip(figure.subplots(3, 3).flat, contests(), strict=True):
         drawn = ax.barh(list(bars), list(bars.values()), color=[OUR_COLOUR, THEIR_COLOUR])
         ax.bar_label(drawn, fmt="%.3g", padding=3)
         ax.set_title(title, loc="left", fontsize=11, fontweight="bold")

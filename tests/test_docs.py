@@ -73,7 +73,7 @@ def test_each_result_has_one_table_and_that_is_current():
         assert tables["filled"](text) == text, "run python benchmarks/tables.py"
         names += [place[2] for place in tables["PLACE"].finditer(text)]
     assert sorted(names) == sorted(path.stem for path in ROOT.glob("benchmarks/results/*"))
-    assert len(tables["picture"]().axes) == 8
+    assert len(tables["picture"]().axes) == 9
 
 
 def test_the_api_page_has_every_public_name():

@@ -23,6 +23,7 @@ CACHED_PROGRAMS = 64
 # Linux allows a process 65,530 mappings by default, and XLA crashes past that. The default policy's
 # program takes up to 5,000, so the cache is emptied at this many.
 MOST_MAPPINGS = 55_000
+_MAPPINGS = Path("/proc/self/maps")
 
 
 # XLA hands sums to its YNN library, whose calls cost more than they save at a search's sizes.
@@ -43,10 +44,7 @@ def _jitted(
     donated: Any,
     signature: Hashable,
 ) -> Any:
-    if (
-        sys.platform == "linux"
-        and Path("/proc/self/maps").read_bytes().count(b"\n") > MOST_MAPPINGS
-    ):
+    if sys.platform == "linux" and _MAPPINGS.read_bytes().count(b"\n") > MOST_MAPPINGS:
         _jitted.cache_clear()
         gc.collect()
 
