@@ -117,7 +117,7 @@ def test_a_thousand_dimensions_need_no_square_matrix():
 
 @pytest.mark.slow
 def test_the_trained_controller_beats_untrained_weights_on_a_short_budget():
-    task = draw_task(np.random.default_rng(2026), Kind("landscape", D, 1), 120, 200 * D)
+    task = draw_task(np.random.default_rng(2026), Kind("landscape", D, 1), 400, 200 * D)
 
     def decades(policy):
         options = {"args": task.args, "in_axes": task.in_axes, "policy": policy}
