@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxswarm.core.policy import Search
+from jaxswarm.core.policy import Feedback, Search
 from jaxswarm.core.score import Tree
 
 # An attempt is given up once the best value leads it by this many times its recent gain.
@@ -33,6 +33,11 @@ def rounding(value: Array) -> Array:
 def is_spent(gain: Array, value: Array, search: Search) -> Array:
     """Whether an attempt at `value` that gains this little has converged, or cannot catch up."""
     return (gain <= rounding(value)) | (HOPELESS_LEAD * gain < value - search.bar)
+
+
+def found_best(feedback: Feedback, search: Search) -> Array:
+    """Whether the best point so far is among these."""
+    return (feedback.score.standing == search.best.standing).any()
 
 
 def log_uniform(search: Search, name: str, low: float, high: float) -> Array:

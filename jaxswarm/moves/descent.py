@@ -115,7 +115,7 @@ class DescentMove(Move):
         else:
             news = descent, feedback, search
             descent, slope, ready = lax.cond(descent.sensed < 0, tell_line, _tell_rises, *news)
-        led = (feedback.score.standing == search.best.standing).any()
+        led = common.found_best(feedback, search)
         descent = descent.replace(
             age=descent.age + feedback.live.sum(dtype=jnp.int32),
             descended_to=jnp.where(led, search.best.standing, descent.descended_to),

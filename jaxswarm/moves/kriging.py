@@ -26,9 +26,8 @@ _NOISE, _LEAST_NOISE = 1e-3, 1e-4  # As shares of the variance; the first is the
 _NOISE_DOUBT = 2.0  # The prior's variance of its logarithm. That of a relevance is 1.
 _RATE, _LONGEST_STEP = 0.2, 0.5
 _PESSIMISM = 0.5  # Standard deviations by which an unknown place is expected to be worse.
-_CROWDED = (
-    0.01  # A point this near a better one is left out, or local searches would fill the model.
-)
+# A point this near a better one is left out, or local searches would fill the model.
+_CROWDED = 0.01
 _SAME = 1e-6
 
 

@@ -169,7 +169,7 @@ class ModelMove(Move):
         # Late in the budget, polishing is worth more than a new start.
         stalled &= search.max_evals - search.nfev > region.age
         unresolved = radius < 10 * float(jnp.finfo(box.dtype).eps) ** 0.75
-        led = (feedback.score.standing == search.best.standing).any()
+        led = common.found_best(feedback, search)
         return region.replace(
             centre=jnp.where(better, x, region.centre),
             score=select(better, score, region.score),

@@ -12,7 +12,7 @@ from jax.scipy.stats import norm
 
 from jaxswarm.core.policy import Feedback, Proposal, Search
 from jaxswarm.core.score import Score, take
-from jaxswarm.moves import kriging
+from jaxswarm.moves import common, kriging
 from jaxswarm.moves.decades import Stretch
 from jaxswarm.moves.model import ARCHIVE_SIZE
 from jaxswarm.moves.move import Move, Report
@@ -75,7 +75,7 @@ class SurveyMove(Move):
     def tell(self, survey: Survey, feedback: Feedback, search: Search) -> Survey:
         notes = Notes(*(leaf[..., 0] for leaf in feedback.tags))
         spent = feedback.live.sum(dtype=jnp.int32)
-        led = (feedback.score.standing == search.best.standing).any()
+        led = common.found_best(feedback, search)
         return survey.replace(
             scales=kriging.Scales(notes.relevance, notes.noise),
             misfit=notes.misfit,

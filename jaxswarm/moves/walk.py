@@ -191,7 +191,7 @@ class WalkMove(Move):
         )
 
     def tell(self, walk: Walk, feedback: Feedback, search: Search) -> Walk:
-        led = (feedback.score.standing == search.best.standing).any()
+        led = common.found_best(feedback, search)
         walk = walk.replace(
             age=walk.age + feedback.live.sum(dtype=jnp.int32),
             descended_to=jnp.where(led, search.best.standing, walk.descended_to),

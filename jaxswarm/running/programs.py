@@ -21,7 +21,7 @@ from jaxswarm.problem.precision import default_device
 
 CACHED_PROGRAMS = 64
 # Linux allows a process 65,530 mappings by default, and XLA crashes past that. The default policy's
-# program takes up to 5,000, so the cache is emptied at this many.
+# program may take thousands, so the cache is emptied at this many.
 MOST_MAPPINGS = 55_000
 _MAPPINGS = Path("/proc/self/maps")
 
