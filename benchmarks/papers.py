@@ -52,7 +52,7 @@ def topology(options):
         means = {"agent": ", ".join(f"{seed[case]['agent']['mean']:.1f}" for seed in each)}
         for label in example["RIVALS"]:
             marks = "".join(example["MARKS"][seed[case][label]["verdict"]] for seed in each)
-            means[label] = f"{first[label]['mean']:.1f} `{marks}`"
+            means[label] = f"{first[label]['mean']:.1f} {marks}"
         for label, printed in zip(list(means), example["PRINTED"][case[::-1]][0], strict=False):
             means[label] += f" ({printed:.1f})"
         yield {"case": "{} {}-D".format(*case).replace("_", " ")} | means
@@ -65,7 +65,7 @@ def aio(options):
     for title, compared in results.items():
         for (problem, _), own in by_case(compared, reference="AIO").items():
             for label, row in own.items():
-                star = " \\*" * (row["verdict"] in ("better", "worse"))
+                star = " *" * (row["verdict"] in ("better", "worse"))
                 cell = f"{row['mean']:.2g}, {row['median']:.2g}{star}"
                 column = f"PSO, {title}" if label == "PSO" else label
                 rows.setdefault(problem, {"function": problem, "AIO": ""})[column] = cell
