@@ -94,12 +94,15 @@ def errors_of(job: Job, x: Any, rows: np.ndarray, readings: Any, absolute: bool)
 
     if job.traced:
         return of(np.arange(len(rows)))
-    chunks = (
-        np.minimum(np.arange(size) + first, len(rows) - 1) for first in range(0, len(rows), size)
-    )
-    return jax.tree.map(
-        lambda leaf: leaf[: len(rows)], joined_rows([jax.device_get(of(chunk)) for chunk in chunks])
-    )
+    # Filled in place, as the covariances of a large batch are most of its memory.
+    whole: list[np.ndarray] = []
+    for first in range(0, len(rows), size):
+        places = np.minimum(np.arange(size) + first, len(rows) - 1)
+        chunk = jax.device_get(of(places))
+        whole = whole or [np.empty((len(rows), *part.shape[1:]), part.dtype) for part in chunk]
+        for array, part in zip(whole, chunk, strict=True):
+            array[places] = part
+    return Errors(*whole)
 
 
 def _with_jacobian(job: Job) -> TracedObjective:

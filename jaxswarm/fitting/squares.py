@@ -102,12 +102,14 @@ def fitted(
             )
         places = named_entries(_ordered_like(bounds, layout.unflatten(np.arange(dimension))))
         order = np.array(list(places.values()))
+        if (order != np.arange(dimension)).any():
+            errors = errors._replace(covariance=errors.covariance[..., order[:, None], order])
         fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
         fit = Fit(
             **fields
             | {"status": status, "nfev": found.nfev + np.int32(reserved) * (found.nfev > 0)},
             stderr=layout.unflatten(errors.stderr),
-            covariance=errors.covariance[..., order[:, None], order],
+            covariance=errors.covariance,
             dof=errors.dof
             if options.skipped is None
             else xp.where(options.skipped[rows].reshape(shape), 0, errors.dof),
