@@ -6,9 +6,10 @@ import functools
 import math
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from jaxswarm.core.minima import Minima
 from jaxswarm.core.policy import SLOPES, Decision, Feedback, Proposal, Search
@@ -99,14 +100,15 @@ class Portfolio(Controller):
         return memory.move
 
     def improvise(self, memory: PortfolioMemory, search: Search, busy: Array) -> Array:
+        way = functools.partial(super().improvise, memory, search, busy)
         if _improvises_by_model(search):
-            point = model.improvised(memory.moves.get("model"), search, busy)
-        else:
-            point = super().improvise(memory, search, busy)
+            way = functools.partial(model.improvised, memory.moves.get("model"), search, busy)
         for kin in self._roster(search, True).kins:
-            own = kin.first.improvise(memory.moves[kin.memory_name], search, busy)
-            point = point if own is None else jnp.where(kin.has(memory.move), own, point)
-        return point
+            state = memory.moves[kin.memory_name]
+            own = jax.jit(functools.partial(kin.first.improvise, state, search, busy))
+            if own.eval_shape() is not None:
+                way = functools.partial(lax.cond, kin.has(memory.move), own, way)
+        return way()
 
     def estimate(self, memory: PortfolioMemory, search: Search) -> tuple[Array, Score]:
         """The best of the moves' own, whichever has the turn; until there is one, the luckiest."""
