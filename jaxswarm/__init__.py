@@ -7,6 +7,7 @@ from jaxswarm import objectives
 from jaxswarm.core.learned import LearnedPolicy
 from jaxswarm.core.policy import Decision, Feedback, Policy, Proposal, Search, static
 from jaxswarm.files.policies import load_policy, save_policy
+from jaxswarm.fitting.bands import confidence_band
 from jaxswarm.fitting.curves import curve_fit
 from jaxswarm.fitting.fit import Fit
 from jaxswarm.fitting.squares import least_squares
@@ -58,6 +59,7 @@ __all__ = [
     "Task",
     "TopologySwitch",
     "ask",
+    "confidence_band",
     "curve_fit",
     "init",
     "least_squares",

@@ -15,6 +15,7 @@ import jaxswarm
 from jaxswarm import Status
 from jaxswarm.fitting.bands import curve_of
 from jaxswarm.fitting.covariance import unscaled_covariance
+from jaxswarm.fitting.readings import read_readings
 from jaxswarm.problem.losses import LOSSES, Loss
 
 T = np.linspace(0, 6, 40)
@@ -130,6 +131,26 @@ def test_a_matrix_sigma_and_columns_of_a_frame():
     fits = fit_rows(ringing, frame.index, frame, BOX, sigma=covariance, jit=False, vectorized=True)
     assert fits.to_pandas().index.tolist() == ["left", "right"]
     assert_as_scipy(fits.x[1], fits.covariance[1], frame["right"].to_numpy(), sigma=covariance)
+    curve, low, high = jaxswarm.confidence_band(fits, ringing, 0.0, row="right")
+    assert curve == pytest.approx(fits.x[1, 0])
+    assert (high - low) / 2 == pytest.approx(scipy.stats.t.ppf(0.975, 37) * fits.stderr[1, 0])
+    with pytest.raises(ValueError, match="label of just one fit"):
+        jaxswarm.confidence_band(fits, ringing, 0.0, row="middle")
+
+
+@pytest.mark.parametrize(
+    "labels", [{}, {"columns": list("abc")}, {"index": T[:3], "columns": T[:3]}]
+)
+def test_a_square_frame_is_refused_unless_one_axis_is_t(labels):
+    with pytest.raises(ValueError, match="square DataFrame"):
+        fit_rows(ringing, T[:3], pd.DataFrame(np.eye(3), **labels), BOX)
+
+
+@pytest.mark.parametrize("axis", ["index", "columns"])
+def test_the_series_of_a_square_frame_run_along_t(axis):
+    y = np.arange(9.0).reshape(3, 3)
+    read = read_readings(T[:3], pd.DataFrame(y, **{axis: T[:3]}), None, np.shape)
+    np.testing.assert_array_equal(read.y, y.T if axis == "index" else y)
 
 
 def test_an_interrupted_python_fit_resumes_as_if_it_had_not_been(tmp_path):

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 from trials import alone
@@ -324,6 +325,9 @@ def test_an_inverse_of_very_different_scales():
             {"bounds": SPACE, "x0": {"rate": 0.1, "depth": 2, "kernel": "linear"}},
             "not among the labels",
         ),
+        ({"bounds": {"metal": ["steel", "tin"]}}, "'metal'.*Choice"),
+        ({"n_trials": 5}, "which is max_evals here"),
+        ({"constraints": {"type": "ineq", "fun": bowl}}, "opposite sign"),
         ({"catch": "RuntimeError"}, "kinds of Exception"),
         ({"eval_timeout": 0}, "positive number of seconds"),
         ({"jit": True, "asynchronous": True}, "jit=False"),
@@ -343,6 +347,34 @@ def test_values_are_never_booked_at_the_points_of_an_earlier_ask():
     state = jaxswarm.tell(state, 1.0, points=later[0])
     with pytest.raises(ValueError, match="name the rest"):
         jaxswarm.tell(state, [1.0, 2.0])
+
+
+@pytest.mark.parametrize("policy", [SWARM, "portfolio"])
+def test_rounded_settings_take_the_places_of_those_that_were_asked_for(policy):
+    recipe = {"heat": (20, 90), "hours": Int(1, 12)}
+    state, used = jaxswarm.init(recipe, policy=policy, max_evals=48, record=True), []
+    for _ in range(8):
+        points, state = jaxswarm.ask(state, 6)
+        sheet = pd.DataFrame(points).round().assign(operator="anyone")
+        used += sheet["heat"].tolist()
+        state = jaxswarm.tell(state, (sheet["heat"] - 65) ** 2 + sheet["hours"], points=sheet)
+    assert state.done
+    assert jaxswarm.result(state).evaluations.x["heat"].tolist() == used
+    assert "told" not in jaxswarm.result(state).evaluations.move
+
+
+def test_a_far_point_frees_no_place_and_an_empty_tell_says_what_is_out():
+    points, state = jaxswarm.ask(jaxswarm.init(PLANE, policy=SWARM, max_evals=3), 2)
+    state = jaxswarm.tell(state, 1.0, points=np.where(points[0] > 0, -2, 2))
+    none, state = jaxswarm.ask(state, 1)
+    with pytest.raises(ValueError, match="2 points are still out"):
+        jaxswarm.tell(state, [], points=none)
+
+
+def test_when_every_call_fails_the_message_quotes_the_error():
+    result = search(lambda x: {}["misspelt"], catch=(Exception,))
+    assert result.message.endswith("A call failed with KeyError: 'misspelt'.")
+    assert not search(lambda x: 1 / int(x[0] > 0), catch=(ZeroDivisionError,)).failure
 
 
 @pytest.mark.parametrize("first", [Int(0, 9), Choice(range(10))])

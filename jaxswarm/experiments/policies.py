@@ -15,6 +15,7 @@ from jaxswarm.experiments.cells import Runs
 from jaxswarm.files.policies import resolve_policy
 from jaxswarm.objectives import Problem
 from jaxswarm.problem.bounds import read_bounds
+from jaxswarm.problem.variables import read_points
 from jaxswarm.running.batch import minimize_batch
 
 MAX_GRID = 100_000
@@ -87,8 +88,7 @@ def _flat(x: Any, problem: Problem, shape: tuple[int, ...]) -> np.ndarray:
     """The points as a peer's are, with the place of each label."""
     limits = read_bounds(problem.bounds)
     x = jax.tree.map(lambda leaf: leaf.reshape(math.prod(shape), *leaf.shape[len(shape) :]), x)
-    x = limits.codec.encoded(x, "x") if limits.codec else x
-    return limits.layout.flatten_points(x, "x").reshape(*shape, -1)
+    return read_points(x, limits.layout, limits.codec, "x").reshape(*shape, -1)
 
 
 def _plain(value: Any) -> Any:

@@ -83,7 +83,7 @@ def load_tree(path: PathLike, kind: str) -> Any:
     if not intact:
         raise ValueError(f"{path} is damaged: its checksum does not match its contents")
     if header["kind"] != kind:
-        raise ValueError(f"{path} holds a {header['kind']}, not a {kind}")
+        raise ValueError(f"{path} holds {_one(header['kind'])}, not {_one(kind)}")
     try:
         contents = _decode(json.loads(header["tree"]), arrays, version)
     except LookupError as error:
@@ -140,3 +140,7 @@ def _decode(node: Any, arrays: Mapping[str, np.ndarray], version: int) -> Any:
         case {"tuple": items}:
             return tuple(map(decode, items))
     return node
+
+
+def _one(kind: str) -> str:
+    return f"{'an' if kind[0] in 'aeiou' else 'a'} {kind}"

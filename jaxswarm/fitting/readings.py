@@ -99,8 +99,18 @@ def _runs_down(t: Any, frame: Any, shape_at: Callable[[Any], tuple[int, ...]]) -
     """Whether each column of a DataFrame is a series of its own, as where its index is the time."""
     if np.shape(t) != frame.shape[:1] or shape_at(read_predictors(t)) == frame.shape:
         return False
-    along_index = t.index.equals(frame.index) if is_table(t) else np.array_equal(t, frame.index)
-    return len(frame) != frame.shape[1] or (along_index and not np.array_equal(t, frame.columns))
+    if len(frame) != frame.shape[1]:
+        return True
+    down, across = (
+        np.array_equal(t, labels) or (is_table(t) and t.index.equals(labels))
+        for labels in frame.axes
+    )
+    if down == across:
+        raise ValueError(
+            "y is a square DataFrame, whose series may be its rows or its columns; label just one "
+            "of its axes with t, or pass y.to_numpy() for rows and y.to_numpy().T for columns"
+        )
+    return down
 
 
 def _rank_of_a_row(t: Any, y: Any, shape_at: Callable[[Any], tuple[int, ...]]) -> tuple[int, bool]:

@@ -198,6 +198,10 @@ def _limits_are_rows(frame: Any) -> bool:
 def _named_sides(name: Any, pair: Any) -> tuple[Any, Any]:
     if isinstance(pair, Mapping | Bounds):
         return _sides(pair)
-    if not isinstance(pair, list | tuple) or len(pair) != 2:
-        raise ValueError(f"bounds[{name!r}] must be a (low, high) pair, not {pair!r}")
+    is_pair = isinstance(pair, list | tuple) and len(pair) == 2
+    if not is_pair or any(isinstance(limit, str) for limit in pair):
+        raise ValueError(
+            f"bounds[{name!r}] must be a (low, high) pair, not {pair!r}; for a list of options, "
+            "use jaxswarm.Choice"
+        )
     return _opened(*pair)

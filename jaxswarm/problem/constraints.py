@@ -168,6 +168,8 @@ def _read(constraint: Any, dimension: int) -> Constraint:
         raise TypeError(
             "constraints must be functions whose entries are <= 0 where feasible, or SciPy's "
             f"LinearConstraint or NonlinearConstraint; got {type(constraint).__name__}"
+            + '. SciPy\'s "ineq" has the opposite sign'
+            * isinstance(constraint, dict)
         )
     guards = (
         np.ravel(constraint.keep_feasible).astype(bool)

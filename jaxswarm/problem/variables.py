@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxswarm.problem.layout import Layout, is_traced
+from jaxswarm.problem.tables import is_table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +122,16 @@ class Codec:
     def _of_leaves(self) -> list[Variable | None]:
         firsts = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in self.layout.shapes)])[:-1]
         return [self.variables[min(first, len(self.variables) - 1)] for first in firsts]
+
+
+def read_points(points: Any, layout: Layout, codec: Codec | None, name: str) -> Any:
+    """Points as the user has them, as an array (points, dimension).
+
+    A DataFrame has a column for each name in the bounds, and may have others.
+    """
+    if is_table(points) and isinstance(blank := layout.blank, dict):
+        points = {key: np.asarray(points[key]) for key in blank if key in points}
+    return layout.flatten_points(codec.encoded(points, name) if codec else points, name)
 
 
 def _decoded(variable: Variable | None, x: Any) -> Any:

@@ -21,6 +21,7 @@ from jaxswarm.problem.constraints import (
 )
 from jaxswarm.problem.layout import as_numbers, is_traced
 from jaxswarm.problem.precision import FLOAT64, is_staging, precision_faults, round_inward
+from jaxswarm.problem.variables import read_points
 from jaxswarm.running import ledger, loop
 from jaxswarm.running.conclusion import conclude, presented
 from jaxswarm.running.known import read_known
@@ -112,7 +113,8 @@ def tell(
 
     Args:
         points: The points of these values, if they are others: some of those that are out, in any
-            order, or ones that were never asked for.
+            order, or ones that were never asked for. One within 5% of the box of a point that is
+            out takes its place, so you may tell the rounded settings that you really used.
         constraints: For a constrained search, shape (points,) or (points, m); <= 0 is feasible.
         equalities: The same, for values that must be within `equality_tolerance` of 0.
         features: For a policy with `n_features`, shape (points, n_features, dimension).
@@ -121,7 +123,13 @@ def tell(
     state = _checked(state, traced, loose=points is not None)
     setup, padded = state.setup, False
     if points is not None or state.ledger is not None:
-        points, values = _told_points(state, points), np.atleast_1d(as_numbers(values, "values"))
+        values = np.atleast_1d(as_numbers(values, "values"))
+        if points is not None and not values.size and state.ledger is not None:
+            raise ValueError(
+                f"tell got no values. {len(state.ledger.points)} points are still out, and hold "
+                "their places in the budget; ask(state) lists them"
+            )
+        points = _told_points(state, points)
         count = len(points)
     elif not is_traced(state.asked) and not state.asked:
         raise ValueError("tell needs the state that ask returned: points, state = ask(state)")
@@ -184,9 +192,7 @@ def _told_points(state: State, points: Any) -> np.ndarray:
         if count > len(out):
             raise ValueError("some points of the last ask have been told; name the rest in points=")
         return out[len(out) - count :]
-    flat = setup.layout.flatten_points(
-        state.codec.encoded(points, "points") if state.codec else points, "points"
-    )
+    flat = read_points(points, setup.layout, state.codec, "points")
     box = jax.device_get(setup.box)
     flat = flat.astype(box.dtype)
     for row, index in np.argwhere(~box.allows(flat.T).T)[:1]:

@@ -281,7 +281,7 @@ class Collector:
                 "notebook": self.stepper[1].notebook.saved()
                 if self.stepper
                 else (self.opened.file.saved or {}).get("notebook"),
-                "notes": {place: tuple(notes) for place, notes in self.notes.items()},
+                "notes": {place: (own.extra, own.each) for place, own in self.notes.items()},
                 "limits": self._limits(),
                 "spent": int(spent),
             }

@@ -157,6 +157,7 @@ def presented(
         parts[name] = part if codec is None else part.replace(x=codec.decoded(part.x))
     if notes:
         result = result.replace(
-            extra=stacked([own.extra for own in notes], shape) if shape else notes[0].extra
+            extra=stacked([own.extra for own in notes], shape) if shape else notes[0].extra,
+            failure=next((own.failure for own in notes if own.failure), ""),
         )
     return result.replace(x=result.x if codec is None else codec.decoded(result.x), **parts)

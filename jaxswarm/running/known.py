@@ -10,7 +10,7 @@ import numpy as np
 from jaxswarm.core.score import Score
 from jaxswarm.moves.model import ARCHIVE_SIZE
 from jaxswarm.problem.layout import as_numbers, is_traced
-from jaxswarm.problem.variables import Codec
+from jaxswarm.problem.variables import Codec, read_points
 from jaxswarm.running.records import Evaluations
 from jaxswarm.running.state import Known, Setup
 
@@ -37,9 +37,7 @@ def read_known(
     box, values = setup.box, np.atleast_1d(as_numbers(known[1], "known"))
     if not values.size:
         return None
-    points = setup.layout.flatten_points(
-        codec.encoded(known[0], "known") if codec else known[0], "known"
-    ).T
+    points = read_points(known[0], setup.layout, codec, "known").T
     if values.shape != points.shape[1:] or len(values) > MOST_KNOWN:
         raise ValueError(
             f"known must have one value for each of up to {MOST_KNOWN:,} points, not "

@@ -24,6 +24,7 @@ from jaxswarm.running.steppers import proposed, regrown, snapped
 
 _BUSY_SEEN = 64  # The latest points under way, which an improvised one keeps away from.
 _SAME_POINT = 1e-6  # As a share of its size or its box, since a file may have rounded it.
+_SAME_TRIAL = 0.05  # Of the box, since an instrument can be set only so finely.
 
 
 def on_host(function: Callable[..., Any], setup: Setup, *inputs: Any) -> Any:
@@ -108,7 +109,7 @@ def take_in(
     """Books one point, whose evaluation has one column."""
     setup, ledger = state.setup, _ledger(state)
     evaluation = jax.tree.map(lambda leaf: np.asarray(leaf, setup.box.dtype), evaluation)
-    place = _place_of(point, ledger.points, setup)
+    place, is_same = _place_of(point, ledger.points, setup)
     column = -1 if place is None else int(ledger.columns[place])
     move = move or (TOLD if place is None else IMPROVISED)
     run = on_host(
@@ -134,6 +135,9 @@ def take_in(
         held = ledger.held or jax.tree.map(lambda leaf: np.full_like(leaf, np.nan), evaluation)
         held = jax.tree.map(lambda new, old: np.where(own, new, old), evaluation, held)
         ledger = ledger.replace(told=ledger.told | own, held=held)
+        if not is_same:  # The policy must hear where the value was really taken.
+            points = np.where(own, point[:, None], state.pending.points)
+            state = state.replace(pending=state.pending.replace(points=points))
     state = state.replace(run=run, ledger=ledger)
     is_whole = column >= 0 and (ledger.told >= np.asarray(state.live)).all()
     return _closed(state) if is_whole else state
@@ -182,12 +186,20 @@ def _reopened(state: State, run: Run) -> State:
     )
 
 
-def _place_of(point: np.ndarray, out: np.ndarray, setup: Setup) -> int | None:
-    width = np.asarray(setup.box.most - setup.box.least)[:, 0]
-    with np.errstate(all="ignore"):
-        size = np.maximum(abs(point), np.where(width < np.inf, width, 0))
-        gaps = np.nan_to_num(abs(out - point) / size).max(1, initial=0)
-    return int(gaps.argmin()) if gaps.size and gaps.min() <= _SAME_POINT else None
+def _place_of(point: np.ndarray, out: np.ndarray, setup: Setup) -> tuple[int | None, bool]:
+    """Which of the points that are out this one stands for, and whether it is that very point."""
+    box = jax.device_get(setup.box)
+    width = np.where(box.most - box.least < np.inf, box.most - box.least, 0)[:, 0]
+    labelled = False if box.unordered is None else box.unordered[:, 0]
+    for is_same, share, size in (
+        (True, _SAME_POINT, np.maximum(abs(point), width)),
+        (False, _SAME_TRIAL, np.where(labelled, 1, np.where(width > 0, width, abs(point)))),
+    ):
+        with np.errstate(all="ignore"):
+            gaps = np.nan_to_num(abs(out - point) / size).max(1, initial=0)
+        if gaps.size and gaps.min() <= share:
+            return int(gaps.argmin()), is_same
+    return None, False
 
 
 def _heard(

@@ -37,6 +37,7 @@ class Notebook:
         forms: The forms that the constraints have come in.
         extras: By point, those that the result may yet need.
         notes: With `record`, the error and the extra of each evaluation.
+        failure: The words of the first call that failed in this process.
     """
 
     outputs: dict[bytes, dict[str, Any]] | None = None
@@ -45,6 +46,7 @@ class Notebook:
     forms: Journal = dataclasses.field(default_factory=dict)
     extras: dict[bytes, Any] = dataclasses.field(default_factory=dict)
     notes: list[tuple[Any, ...]] | None = None
+    failure: str = ""
 
     @classmethod
     def new(cls, setup: Setup, noisy: Any) -> Notebook:
@@ -115,6 +117,7 @@ class Notebook:
         """Keeps what a finished step has shown."""
         self.forms = {name: form for name, form in journal.items() if name.startswith("form")}
         errors, extras = journal.get("error", {}), journal.get("extra", {})
+        self.failure = self.failure or next(iter(errors.values()), "")
         kinds = [(k, v) for k, v in journal.items() if k not in ("error", "extra", *self.forms)]
         for i in np.flatnonzero(evaluation.free == 0).tolist():
             name = key_of(points[i])

@@ -18,6 +18,9 @@ from jaxswarm.problem.losses import Loss
 MOST_EVALS = 2_000_000_000
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# What other libraries call our keywords.
+_ELSEWHERE = {"p0": "x0", "maxfev": "max_evals", "max_nfev": "max_evals", "n_trials": "max_evals"}
+
 
 _FITS = ("least_squares", "curve_fit")
 _BATCHES = ("minimize_batch", *_FITS)
@@ -91,6 +94,7 @@ class Options:
         for name in sorted(keywords.keys() - {*names, *own}):
             fault = f"got an unexpected keyword argument {name!r}"
             fault = f"cannot honour {name}" if name in cls.names("minimize_batch") else fault
+            fault += f", which is {_ELSEWHERE[name]} here" if name in _ELSEWHERE else ""
             raise TypeError(f"{call} {fault}; it takes {', '.join([*names, *own])}")
         return cls(**{name: keywords[name] for name in names if name in keywords})
 

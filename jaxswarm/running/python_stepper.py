@@ -71,7 +71,8 @@ class CallingStepper:
         extra = self.notebook.extras.get(
             key_of(self.setup.layout.flatten_points(result.x, "x")[0].astype(self.setup.box.dtype))
         )
-        return Notes(extra, self.notebook.notes or ())
+        failure = "" if result.fun < np.inf else self.notebook.failure
+        return Notes(extra, self.notebook.notes or (), failure)
 
     def _keys(self, first: int, count: int) -> np.ndarray | None:
         if not self.objective.functions.takes_key:

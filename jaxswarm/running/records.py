@@ -23,6 +23,7 @@ class Notes(NamedTuple):
 
     extra: Any = None  # At the result's point.
     each: Any = ()  # With `record`, the error and the extra of each evaluation.
+    failure: str = ""  # The words of a failed call, if no value was finite.
 
 
 class Record(struct.PyTreeNode):

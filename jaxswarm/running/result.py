@@ -88,6 +88,7 @@ class Result(struct.PyTreeNode):
         fun_stderr: Under noise, that of `fun`, which is then a mean of fresh evaluations at `x`.
         extra: What the `Output` at `x` carried.
         evaluations: With `record=True`, all that was tried.
+        failure: If a Python search found no finite value, the words of a call that failed.
     """
 
     x: Any
@@ -107,6 +108,7 @@ class Result(struct.PyTreeNode):
     fun_stderr: Any = None
     extra: Any = None
     evaluations: Evaluations | None = None
+    failure: str = struct.field(pytree_node=False, default="")
 
     @property
     def success(self) -> Any:
@@ -121,6 +123,9 @@ class Result(struct.PyTreeNode):
         messages = np.array(
             np.array(texts, object)[np.asarray(self.flat, int), np.asarray(self.status)], object
         )
+        if self.failure:
+            barren = np.asarray(self.status) == Status.NO_FINITE_VALUE
+            messages[barren] += f" A call failed with {self.failure}."
         infeasible = np.asarray(self.status) == Status.INFEASIBLE
         if self.constraints is not None and infeasible.any():
             named = named_entries([self.constraints], messages.ndim)
