@@ -165,11 +165,10 @@ def _read(constraint: Any, dimension: int) -> Constraint:
     if callable(constraint):
         return Constraint(np.array([-np.inf]), np.array([0.0]), constraint, takes_args=True)
     if not (hasattr(constraint, "A") or hasattr(constraint, "fun")):
+        hint = ". SciPy's 'ineq' has the opposite sign" if isinstance(constraint, dict) else ""
         raise TypeError(
             "constraints must be functions whose entries are <= 0 where feasible, or SciPy's "
-            f"LinearConstraint or NonlinearConstraint; got {type(constraint).__name__}"
-            + '. SciPy\'s "ineq" has the opposite sign'
-            * isinstance(constraint, dict)
+            f"LinearConstraint or NonlinearConstraint; got {type(constraint).__name__}{hint}"
         )
     guards = (
         np.ravel(constraint.keep_feasible).astype(bool)
