@@ -363,6 +363,16 @@ def test_rounded_settings_take_the_places_of_those_that_were_asked_for(policy):
     assert "told" not in jaxswarm.result(state).evaluations.move
 
 
+def test_starts_in_a_dataframe_are_read_by_name():
+    recipe = {"heat": (20, 90), "hours": (1, 12)}
+    sheet = pd.DataFrame({"operator": "anyone", "hours": [2, 3], "heat": [30, 40]})
+    options = {"policy": SWARM, "jit": False, "x0": sheet}
+    one = jaxswarm.minimize(lambda x: -x["heat"], recipe, max_evals=2, **options)
+    assert one.x == {"heat": 40, "hours": 3}
+    each = jaxswarm.minimize_batch(lambda x: 0.0, recipe, max_evals=1, x0_axes=0, **options)
+    assert each.x["hours"].tolist() == [2, 3]
+
+
 def test_a_far_point_frees_no_place_and_an_empty_tell_says_what_is_out():
     points, state = jaxswarm.ask(jaxswarm.init(PLANE, policy=SWARM, max_evals=3), 2)
     state = jaxswarm.tell(state, 1.0, points=np.where(points[0] > 0, -2, 2))

@@ -54,9 +54,7 @@ def confidence_band(
     order = [places[name] for name in fit.names] if isinstance(fit.x, Mapping) else range(len(x))
 
     def predict(x: np.ndarray) -> np.ndarray:
-        with precision.computing_in(precision.FLOAT64):
-            values = np.asarray(Misfit(model).predict(layout.unflatten(x), t, *args))
-        return values if values.ndim else np.full(np.shape(jax.tree.leaves(t)[0]), values)
+        return _predicted(model, layout.unflatten(x), t, args)
 
     values, errors = predict(x), np.sqrt(np.diag(fit.covariance))
     if values.dtype.kind == "c":
@@ -97,9 +95,14 @@ def curve_of(
     known = t[~np.isnan(y)]
     # The readings' own places, with the gaps filled in, suit any spacing.
     grid = np.interp(np.linspace(0, len(known) - 1, _GRID), np.arange(len(known)), np.sort(known))
-    fitted = confidence_band(fit, model, t, args=args)[0]
     values, *band = confidence_band(fit, model, grid, args=args, level=level)
-    return Curve(t, y, sigma, y - fitted, grid, values, np.array(band))
+    return Curve(t, y, sigma, y - _predicted(model, fit.x, t, args), grid, values, np.array(band))
+
+
+def _predicted(model: Callable[..., Any], x: Any, t: Any, args: Any) -> np.ndarray:
+    with precision.computing_in(precision.FLOAT64):
+        values = np.asarray(Misfit(model).predict(x, t, *args))
+    return values if values.ndim else np.full(np.shape(jax.tree.leaves(t)[0]), values)
 
 
 def _picked(fit: Fit, row: Any) -> tuple[Fit, tuple[int, ...]]:

@@ -124,14 +124,16 @@ class Codec:
         return [self.variables[min(first, len(self.variables) - 1)] for first in firsts]
 
 
-def read_points(points: Any, layout: Layout, codec: Codec | None, name: str) -> Any:
-    """Points as the user has them, as an array (points, dimension).
+def read_points(
+    points: Any, layout: Layout, codec: Codec | None, name: str, axes: Any = None
+) -> Any:
+    """Points as the user has them, as `Layout.flatten_points` gives them.
 
     A DataFrame has a column for each name in the bounds, and may have others.
     """
     if is_table(points) and isinstance(blank := layout.blank, dict):
         points = {key: np.asarray(points[key]) for key in blank if key in points}
-    return layout.flatten_points(codec.encoded(points, name) if codec else points, name)
+    return layout.flatten_points(codec.encoded(points, name) if codec else points, name, axes)
 
 
 def _decoded(variable: Variable | None, x: Any) -> Any:

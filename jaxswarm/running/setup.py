@@ -17,6 +17,7 @@ from jaxswarm.problem.bounds import Limits
 from jaxswarm.problem.boxes import make_box
 from jaxswarm.problem.layout import as_numbers, is_traced
 from jaxswarm.problem.precision import round_up
+from jaxswarm.problem.variables import read_points
 from jaxswarm.running.options import MOST_EVALS, Options, read_count, read_seed
 from jaxswarm.running.state import Known, Row, Setup
 
@@ -185,8 +186,8 @@ def _read_starts(options: Options, limits: Limits, box: Box) -> Any:
         if axes is not None:
             raise ValueError("x0_axes needs x0")
         return None
-    x0 = options.x0 if limits.codec is None else limits.codec.encoded(options.x0, "x0")
-    points = _without_skipped(layout.flatten_points(x0, "x0", axes), 3, options.skipped)
+    points = read_points(options.x0, layout, limits.codec, "x0", axes)
+    points = _without_skipped(points, 3, options.skipped)
     points, lower, upper = points.swapaxes(-1, -2), limits.lower[..., None], limits.upper[..., None]
     if points.ndim == lower.ndim == 3 and len(points) != len(lower):
         raise ValueError(f"x0 has {len(points)} rows, but bounds has {len(lower)}")
