@@ -153,7 +153,7 @@ def regressions(options):
             rows.append(
                 {"model": name, "box": kind, **shares, "evaluations": np.median(fits["ours"].nfev)}
             )
-    yield from (row for row in rows if row["ours"] < 0.9)
+    yield from (row for row in rows if row["ours"] < 0.95)
     for kind in ("tenfold", "decades"):
         own = [row for row in rows if row["box"] == kind]
         yield {"model": "all", "box": kind} | {

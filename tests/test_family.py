@@ -49,6 +49,25 @@ def test_the_deepest_well_is_inside_the_box_and_at_zero(seed):
     assert values[1:].min() > 1e-7
 
 
+def test_a_sharp_bowl_is_least_at_its_centre_and_its_terraces_are_level():
+    rng = np.random.default_rng(0)
+    at = jax.jit(jax.vmap(jax.value_and_grad(landscapes.landscape), (0, None)))
+    shapes = [landscapes.draw_sharp(rng, 4) for _ in range(12)]
+    assert 0 < sum(shape.terrace > 0 for shape in shapes) < 12
+    for shape in shapes:
+        values, slopes = at(np.r_[[shape.centre], rng.uniform(-1, 1, (50, 4))], shape)
+        assert values[0] < 1e-6 < np.median(values)
+        assert (slopes[1:] == 0).all() == (shape.terrace > 0)
+
+
+@seeds
+def test_a_chain_is_least_at_its_centre(seed):
+    rng = np.random.default_rng(seed)
+    shape = landscapes.draw_chain(rng, 50)
+    assert landscapes.chain(shape.centre, shape) == 0
+    assert landscapes.chain(shape.centre + rng.normal(0, 0.01, 50), shape) > 0
+
+
 @seeds
 def test_the_best_labels_centre_has_no_error(seed):
     shape = tuning.draw_tuning(np.random.default_rng(seed), 5)
@@ -78,9 +97,10 @@ def test_a_kinds_budgets_are_all_small_or_all_large():
 def test_the_recipe_starts_from_the_first_releases_scores():
     start = RECIPES["portfolio"]["policy"].exploring(True)
     old = jaxswarm.load_policy(WEIGHTS / "portfolio-0.1.safetensors").exploring(True)
+    start = start.replace(moves=tuple({*start.moves, *old.moves}), schedule=old.schedule)
     seen = dict.fromkeys(start.inputs, 0) | {f"usable: {name}": 1 for name in old.moves}
     drawn = np.random.default_rng(0).uniform(-1, 1, len(old.inputs))
-    seen |= dict(zip(old.inputs, drawn, strict=True)) | {"has equalities": 0}
+    seen |= dict(zip(old.inputs, drawn, strict=True)) | {"has equalities": 0, "opening": 0}
     ours, theirs = (
         policy.distribution(np.float32([seen[name] for name in policy.inputs])).probs
         for policy in (start, old)

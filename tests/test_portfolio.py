@@ -168,7 +168,7 @@ def test_minima_of_the_very_same_value_are_all_listed_with_the_best_point_first(
 
 def test_a_schedule_divides_the_budget():
     moves = ("probes", "differential")
-    policy = Portfolio(moves=moves, controller="schedule", schedule=moves)
+    policy = Portfolio(controller="schedule", schedule=moves)
     result = jaxswarm.minimize(jnp.sum, BOX, policy=policy, max_evals=2400, history=True)
     spent, choice = np.asarray(result.timeline.nfev), np.asarray(result.timeline.choice)
     assert {policy.choices[i] for i in choice[(spent > 100) & (spent < 1200)]} == {"probes"}

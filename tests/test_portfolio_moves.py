@@ -143,6 +143,29 @@ def test_a_cloud_starts_on_its_centre_and_never_leaves_the_box(centre, sigma):
     np.testing.assert_allclose(still, np.tile(search.best_x, N), atol=1e-12)
 
 
+@pytest.mark.parametrize(("generation", "swarms"), [(0, 8), (9, 8), (10, 1)])
+def test_only_a_young_cloud_takes_larger_generations(generation, swarms):
+    search = search_at(np.zeros((D, 1)))
+    small = cloud_about(search.best_x, 0.1, 1)
+    small = small.replace(current=small.current.replace(generation=jnp.int32(generation)))
+    others = {"flock": MOVES["differential"].init(search)}
+    assert MOVES["large cloud"].enter(small, search, others).current.swarms == swarms
+
+
+def test_two_wide_restarts_in_three_are_about_the_best_point():
+    search, move = search_at(np.full((D, 1), 3.0), 1.0), MOVES["small cloud"]
+    ended = cloud_about(-search.best_x, 0, 1)
+    ended = ended.replace(current=ended.current.replace(finished=jnp.bool_(True)))
+
+    def centre(index):
+        now = search.replace(stream=search.stream.fold(index))
+        clouds = move.enter(ended, now, {"flock": MOVES["differential"].init(search)})
+        return move.ask(clouds.replace(current=clouds.current.replace(sigma=0.0)), now).points[:, 0]
+
+    returned = np.isclose(jax.jit(jax.vmap(centre))(jnp.arange(1000)), 3).all(1)
+    assert returned.mean() == pytest.approx(2 / 3, abs=0.05)
+
+
 @pytest.mark.parametrize("shape", [(2, 4), (10, 6), (12, 20)])
 def test_orthogonal_draws_are_those_of_qr_at_their_own_lengths(shape):
     z, count = np.random.default_rng(0).normal(size=shape), min(*shape, 8)

@@ -32,9 +32,14 @@ FILES = sorted(FOLDER.glob("format*/*"))
 
 @pytest.fixture(autouse=True, scope="module")
 def points_as_they_were():
-    """These files' clouds drew independently, and their differences had one size."""
+    """These files' clouds drew independently, never grew and restarted anywhere.
+
+    Their differences had one size.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cloud, "orthogonal", lambda z: z)
+        patch.setattr(cloud, "_YOUTH", 1)
+        patch.setattr(cloud, "_RETURN_ODDS", 0)
         patch.setattr(descent, "_offset_scale", lambda state: 1)
         programs._jitted.cache_clear()
         yield

@@ -109,6 +109,35 @@ def test_advantages_are_taken_across_rollouts_of_the_same_problem():
         np.testing.assert_allclose(advantage, to_come - others, atol=1e-5)
 
 
+def test_a_tasks_weight_scales_its_advantages_and_leaves_the_critics_targets():
+    policy = DiscreteHopper().prepare(3, MAX_EVALS)
+    task = Task(bowl, BOX, (CENTRES[:1],), 0, {"max_evals": MAX_EVALS})
+    ((_, rollouts),) = gather(policy, [task], rollouts=8, seed=0)
+    plain, heavy = (
+        _samples(new_learner(policy, 2, SETTINGS, 0), [Episode(each, rollouts)], SETTINGS)[0]
+        for each in (task, Task(**vars(task) | {"weight": 4}))
+    )
+    assert plain.advantage.any()
+    np.testing.assert_array_equal(heavy.advantage, 4 * plain.advantage)
+    np.testing.assert_array_equal(heavy.target, plain.target)
+    with pytest.raises(ValueError, match="weight must be positive"):
+        Task(bowl, BOX, weight=0)
+
+
+def test_a_tasks_thrift_stands_in_for_the_setting():
+    policy = DiscreteHopper().prepare(3, MAX_EVALS)
+    task = Task(bowl, BOX, (CENTRES[:1],), 0, {"max_evals": MAX_EVALS, "target": 0.5})
+    ((_, rollouts),) = gather(policy, [task], rollouts=8, seed=0)
+
+    def targets(own, setting):
+        episode = Episode(Task(**vars(task) | {"thrift": own}), rollouts)
+        ppo = PPO(thrift=setting, critic=(8,))
+        return _samples(new_learner(policy, 2, SETTINGS, 0), [episode], ppo)[0].target
+
+    np.testing.assert_array_equal(targets(2, 0), targets(None, 2))
+    assert targets(2, 0).mean() < targets(0, 2).mean()
+
+
 def test_the_log_has_a_row_an_iteration_and_training_is_silent(tmp_path, capsys):
     log = train(optimum=0.0, log=tmp_path / "log.csv").log
     with open(tmp_path / "log.csv", newline="") as file:

@@ -37,6 +37,8 @@ class Task:
         rows: Which rows to search; all unless given.
         float64: False searches in float32, as `dtype=jnp.float32` among the options does.
         n_particles: The swarm's size for these searches, in place of the policy's.
+        weight: How much a reward here counts beside those of other tasks.
+        thrift: PPO's `thrift` for these searches, in place of the setting.
     """
 
     fun: Callable[..., Any]
@@ -49,12 +51,18 @@ class Task:
     rows: Iterable[int] | None = None
     float64: bool = True
     n_particles: int | None = None
+    weight: float = 1.0
+    thrift: float | None = None
 
     def __post_init__(self) -> None:
         if self.optimum is not None and not math.isfinite(self.optimum):
             raise ValueError(f"optimum must be finite, not {self.optimum!r}")
         if self.tolerance is not None and not 0 < self.tolerance < math.inf:
             raise ValueError(f"tolerance must be positive and finite, not {self.tolerance!r}")
+        if not 0 < self.weight < math.inf:
+            raise ValueError(f"weight must be positive and finite, not {self.weight!r}")
+        if self.thrift is not None and not 0 <= self.thrift < math.inf:
+            raise ValueError(f"thrift must be finite and at least 0, not {self.thrift!r}")
 
     def job(self, policy: LearnedPolicy, seed: int) -> Job:
         sized = policy.replace(n_particles=self.n_particles or policy.n_particles)

@@ -34,6 +34,7 @@ class Kind(NamedTuple):
     budgets: tuple[float, float] | None = None  # Evaluations a variable; see `draw_budget`.
     constraints: tuple[int, int] | tuple[()] = ()  # How many inequalities and equalities.
     agreement: int | None = None
+    thrift: float | None = None
 
 
 class Form(NamedTuple):
@@ -42,17 +43,20 @@ class Form(NamedTuple):
     constraints: Callable[..., Any] | None = None
     box: tuple[float, float] = (-1.0, 1.0)
     is_solvable: bool = True  # If not, its searches are judged against one another.
+    weight: float = 1.0  # Above 1 where good and bad searches end few decades apart.
 
 
 FORMS = {
     "landscape": Form(landscapes.landscape, landscapes.draw_landscape),
     "rugged": Form(landscapes.landscape, landscapes.draw_rugged),
     "valley": Form(landscapes.landscape, landscapes.draw_valley),
+    "sharp": Form(landscapes.landscape, landscapes.draw_sharp),
     "glass": Form(landscapes.landscape, landscapes.draw_glass, is_solvable=False),
     "wells": Form(landscapes.wells, landscapes.draw_wells),
-    "packing": Form(landscapes.packing, landscapes.draw_packing, is_solvable=False),
+    "packing": Form(landscapes.packing, landscapes.draw_packing, is_solvable=False, weight=2),
+    "chain": Form(landscapes.chain, landscapes.draw_chain),
     "decades": Form(landscapes.by_decades, landscapes.draw_by_decades, box=(0.0, 1.0)),
-    "noisy": Form(landscapes.noisy_landscape, landscapes.draw_noisy),
+    "noisy": Form(landscapes.noisy_landscape, landscapes.draw_noisy, weight=3),
     "regression": Form(fits.regression, fits.draw_regression),
     "curve": Form(fits.misses, fits.draw_curve, box=(0.0, 1.0)),
     "constrained": Form(designs.fenced_landscape, landscapes.draw_landscape, designs.fence),
@@ -62,37 +66,45 @@ FORMS = {
     ),
     "mixed": Form(designs.stepped_landscape, designs.draw_stepped, designs.stepped_fence),
     "knapsack": Form(designs.forgone, designs.draw_knapsack, designs.overweight, (0, 1), False),
-    "labelled": Form(designs.labelled, designs.draw_labelled),
-    "tuning": Form(tuning.validation_error, tuning.draw_tuning),
+    "labelled": Form(designs.labelled, designs.draw_labelled, weight=1.5),
+    "tuning": Form(tuning.validation_error, tuning.draw_tuning, weight=5),
 }
 
-_FITS, _DESIGNS = (4000, 4000), (150, 1500)
+_FITS, _SHORT_FITS, _DESIGNS = (4000, 4000), (15, 1000), (150, 1500)
+_THRIFTY = 1.5  # In few variables most searches succeed, and differ only in what they spend.
 # The slowest come first, so that the cores finish an iteration together.
 KINDS = (
     Kind("glassy design", 16, 0.15, gradient=True, budgets=(60, 300), constraints=(60, 0)),
     Kind("packing", 36, 0.4, gradient=True, budgets=(100, 500)),
     Kind("knapsack", 24, 0.4, gradient=True, budgets=(60, 400)),
     Kind("mixed", 24, 0.15, gradient=True, budgets=(30, 200)),
+    Kind("chain", 500, 0.5, gradient=True, budgets=(0.3, 10)),
+    Kind("chain", 70, 0.4, gradient=True, budgets=(1, 100)),
+    Kind("chain", 120, 0.3, budgets=(10, 300)),
     # Without slopes, these budgets bring in the model and the survey.
-    Kind("tuning", 6, 0.7, budgets=(6, 20)),
+    Kind("tuning", 6, 0.9, budgets=(6, 20)),
     Kind("landscape", 9, 0.35, budgets=(10, 60)),
     Kind("landscape", 5, 0.9, budgets=(10, 100)),
     Kind("landscape", 2, 1.5, budgets=(10, 200)),
     Kind("labelled", 5, 0.4, budgets=(10, 60)),
-    Kind("noisy", 3, 0.35, budgets=(15, 150)),
+    Kind("noisy", 3, 0.45, budgets=(15, 150)),
     Kind("design", 4, 0.5, budgets=(10, 100), constraints=(3, 0)),
     Kind("design", 4, 0.25, budgets=(15, 100), constraints=(1, 1)),
     Kind("curve", 7, 1, gradient=True, budgets=_FITS),
     Kind("curve", 7, 0.6, budgets=_FITS),
     Kind("curve", 4, 1.5, gradient=True, float64=False, budgets=_FITS),
-    Kind("design", 5, 1.5, gradient=True, budgets=_DESIGNS, constraints=(4, 0)),
-    Kind("design", 10, 0.8, gradient=True, budgets=_DESIGNS, constraints=(6, 4)),
+    Kind("curve", 13, 0.3, gradient=True, budgets=(15, 200)),
+    Kind("curve", 7, 0.6, gradient=True, budgets=_SHORT_FITS),
+    Kind("curve", 7, 0.4, budgets=_SHORT_FITS),
+    Kind("curve", 4, 0.4, gradient=True, float64=False, budgets=_SHORT_FITS),
+    Kind("design", 5, 1.6, gradient=True, budgets=(10, 1500), constraints=(4, 0)),
+    Kind("design", 10, 0.8, gradient=True, budgets=(10, 1500), constraints=(6, 4)),
     Kind("design", 5, 1.2, budgets=_DESIGNS, constraints=(3, 1)),
     Kind("design", 7, 0.8, budgets=_DESIGNS, constraints=(8, 0)),
-    Kind("mixed", 4, 1.2, gradient=True, float64=False, budgets=_DESIGNS),
+    Kind("mixed", 4, 1.2, gradient=True, float64=False, budgets=(30, 1500)),
     Kind("mixed", 8, 0.8, budgets=_DESIGNS),
     Kind("labelled", 5, 0.8, budgets=_DESIGNS),
-    Kind("landscape", 14, 0.7, gradient=True, budgets=(10, 1500)),
+    Kind("landscape", 14, 0.9, gradient=True, budgets=(3, 1500)),
     Kind("landscape", 6, 2, gradient=True, float64=False, budgets=(10, 2500)),
     Kind("valley", 3, 0.5, gradient=True),
     Kind("regression", 4, 1, gradient=True, float64=False),
@@ -100,17 +112,21 @@ KINDS = (
     Kind("landscape", 40, 0.5),
     Kind("landscape", 20, 3),
     Kind("rugged", 20, 1.3),
+    Kind("sharp", 20, 1),
     Kind("wells", 16, 1.3),
     Kind("landscape", 9, 10),
     Kind("rugged", 9, 5),
+    Kind("sharp", 9, 2),
     Kind("wells", 8, 2.5),
     Kind("regression", 7, 1),
     Kind("glass", 6, 0.5),
     Kind("landscape", 5, 4.5),
+    Kind("sharp", 5, 0.6),
     Kind("valley", 4, 0.8),
     Kind("decades", 4, 0.8),
-    Kind("wells", 3, 1),
-    Kind("landscape", 2, 5),
+    Kind("landscape", 3, 1.5, thrift=_THRIFTY),
+    Kind("wells", 3, 1, thrift=_THRIFTY),
+    Kind("landscape", 2, 5, thrift=_THRIFTY),
 )
 
 
@@ -170,6 +186,8 @@ def draw_task(
         floor if form.is_solvable else None,
         tolerance if form.is_solvable else None,
         float64=kind.float64,
+        weight=form.weight,
+        thrift=kind.thrift,
     )
 
 

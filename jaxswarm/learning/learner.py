@@ -96,8 +96,9 @@ def _samples(
 ) -> tuple[Samples, dict[str, float]]:
     parts, errors, rewards = [], [], []
     for task, rollouts in episodes:
+        thrift = ppo.thrift if task.thrift is None else task.thrift
         reward, hints, error = advantages.rewards_of(
-            rollouts, task.optimum, task.tolerance, ppo.haste, ppo.late_reward, ppo.thrift
+            rollouts, task.optimum, task.tolerance, ppo.haste, ppo.late_reward, thrift
         )
         valid = np.broadcast_to(rollouts.valid[..., None], reward.shape)
         observation, hints = rollouts.observation[valid].astype(np.float32), hints[valid]
@@ -109,6 +110,7 @@ def _samples(
         target = advantage + value
         if ppo.compare_rollouts:
             advantage = advantage - advantages.mean_of_others(advantage, valid)
+        advantage *= task.weight
         numbers = (array[valid].astype(np.float32) for array in (advantage, target, valid))
         parts.append(Samples(observation, hints, rollouts.action[valid], *numbers))
         errors.append(error)

@@ -13,9 +13,10 @@ from jaxswarm.learning import smartswarm_recipes
 from jaxswarm.learning.experience import Task
 from jaxswarm.learning.families import Kind, draw_task
 from jaxswarm.learning.ppo import PPO
+from jaxswarm.moves import DEFAULT_MOVES
 from jaxswarm.objectives import rastrigin
 from jaxswarm.policies import WEIGHTS, Portfolio, TopologySwitch
-from jaxswarm.policies.portfolio.controller import DEFAULT_MOVES
+from jaxswarm.policies.portfolio.controller import SCHEDULE
 
 
 def plain_rastrigin(dimension: int, problems: int) -> Task:
@@ -51,11 +52,12 @@ _HEAD_STARTS: dict[str, dict[str, float]] = {
     "usable: exchange": {"exchange": 7},
     "dear": {"model": 10, "survey": 8, "exchange": -3},
     "has noise": {"model": 13, "survey": 13},
-    "has labels": {"survey": 3},
+    "has labels": {"survey": 4},
     "progress": {"survey": -2},
     "dimension": {"survey": -1},
     "has equalities": {"model": -7, "survey": -7, "sqp": 1},
     "usable: slow cloud": {"slow cloud": 1.5},
+    "opening": {"descent": 3, "small cloud": -3},
     "counts starts": {"multistart": 3},
 }
 _LIKENESSES = {"hops": "descent", "slow cloud": "medium cloud"}
@@ -65,7 +67,9 @@ _HIDDEN = (128, 128)
 def _starting_portfolio() -> Portfolio:
     """The weights of release 0.1, widened to every move and feature, and with idle new units."""
     old = load_policy(WEIGHTS / "portfolio-0.1.safetensors").replace(moves=DEFAULT_MOVES).widened()
-    policy = old.replace(hidden=_HIDDEN, further_lean=0.0, opening_swarms=2)
+    policy = old.replace(
+        schedule=SCHEDULE, hidden=_HIDDEN, further_lean=0.0, opening_swarms=2, turn_swarms=1
+    )
     params = jax.tree.map(np.array, policy.initial_params(0))
     for name, layer in old.params.items():
         rows, columns = layer["kernel"].shape
@@ -90,7 +94,7 @@ _PORTFOLIO = _starting_portfolio()
 RECIPES: dict[str, dict[str, Any]] = {
     "portfolio": {
         "policy": _PORTFOLIO,
-        "iterations": 520,
+        "iterations": 540,
         "problems": 480,
         "rollouts": 3,
         "ppo": PPO.for_policy(

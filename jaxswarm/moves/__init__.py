@@ -39,3 +39,6 @@ MOVES: dict[str, Move] = {
         SurveyMove("survey"),
     )
 }
+# These added nothing on generated problems, and cost compilation. Saved policies still name them.
+_UNUSED = "global", "ring", "dynamic", "differential", "small local cloud", "medium local cloud"
+DEFAULT_MOVES = tuple(name for name in MOVES if name not in _UNUSED)

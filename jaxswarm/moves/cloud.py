@@ -24,6 +24,8 @@ from jaxswarm.moves.move import Move, Report
 _WIDE_SIGMA, _LOCAL_SIGMAS, _MOST_SIGMA = 0.2, (0.003, 0.06), 0.5
 _NEAR_ZERO = 1e-3  # Nearer to 0 than this, a variable's resolution counts as if it were here.
 _HOLD_ODDS = 0.75  # That a local cloud changes an integer and holds them all.
+_RETURN_ODDS = 2 / 3  # That a wide cloud restarts about the best point.
+_YOUTH = 10  # Generations, during which an attempt may still take larger ones.
 _MOST_ORTHOGONAL = 8
 _REACH = 5  # In sigmas, within which its shape describes the function.
 _SIZE_CLASSES = (1, 3, 8)  # Swarms to a generation that have an update of their own.
@@ -106,7 +108,7 @@ class CloudMove(Move):
     Attributes:
         swarms: The most steps that make one generation. Large generations smooth over small
             minima, and small ones converge sooner.
-        local: Whether it restarts small about the best point, or wide and anywhere.
+        local: Whether it restarts small about the best point, or wide.
         pace: Times the usual rate at which sigma changes. A slow cloud feels the trend under
             ripples for longer.
     """
@@ -132,8 +134,9 @@ class CloudMove(Move):
         cloud, parked = select(local != clouds.local, pair[::-1], pair)
         restart = functools.partial(_restart, local=local, search=search, flock=others["flock"])
         cloud = common.when(cloud.finished, restart, cloud)
-        # An attempt never grows again: sizes that go up and down do worse than either alone.
-        return Clouds(cloud.replace(swarms=jnp.minimum(cloud.swarms, self.swarms)), parked, local)
+        # Past its youth it never grows again: sizes that go up and down do worse than either alone.
+        most = jnp.where(cloud.generation < _YOUTH, most_swarms(search), cloud.swarms)
+        return Clouds(cloud.replace(swarms=jnp.minimum(most, self.swarms)), parked, local)
 
     def ask(self, clouds: Clouds, search: Search) -> Proposal:
         box, cloud = search.box, clouds.current
@@ -210,12 +213,13 @@ def _times(matrix: Array, z: Array) -> Array:
 
 
 def _restart(old: Cloud, local: Array, search: Search, flock: Any) -> Cloud:
-    """Small about the best point; or wide, first about the flock's elite and then anywhere."""
+    """Small about the best point; or wide, about the flock's elite, then the best or anywhere."""
     elite = ~local & (old.restarts == 0)
     centre = common.when(elite, lambda _: flock.elite_centre(search), search.sample("centre", 1))
     stretch = Stretch.drawn(search, blind=False)
     best_x = stretch.inward(search.box, search.best_x)
-    centre = jnp.where(elite & (stretch.rate > 0), best_x, centre)
+    returns = search.stream.uniform("return", ()) < _RETURN_ODDS
+    centre = jnp.where(jnp.where(elite, stretch.rate > 0, returns), best_x, centre)
     sigma = jnp.where(local, common.log_uniform(search, "radius", *_LOCAL_SIGMAS), _WIDE_SIGMA)
     if search.box.integral is None:
         return old.restarted(search, jnp.where(local, best_x, centre), sigma, stretch)

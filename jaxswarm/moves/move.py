@@ -37,19 +37,15 @@ class Move(Storable):
     Attributes:
         name: How a Portfolio's `schedule`, `choices` and weights refer to it.
         needs: What a problem must show, of `Search.shows`. Otherwise the move is left out.
-        shuns: What a problem must not show. The moves that it `replaces` stay out even then.
         uses: The slopes that it takes if the problem has them, and does without if not.
         replaces: The names of moves that it makes needless, wherever its own needs are met.
-        by_default: Whether a shipped move is among the default ones.
     """
 
     name: str = static("")
 
     needs: ClassVar[frozenset[str]] = frozenset()
-    shuns: ClassVar[frozenset[str]] = frozenset()
     uses: ClassVar[frozenset[str]] = frozenset()
     replaces: ClassVar[frozenset[str]] = frozenset()
-    by_default: ClassVar[bool] = True
 
     def init(self, search: Search) -> Any:
         """The memory of a new search: any pytree whose shapes then stay the same."""

@@ -45,7 +45,6 @@ class NoisyCloudMove(Move):
     """
 
     needs: ClassVar[frozenset[str]] = frozenset({"noise"})
-    shuns: ClassVar[frozenset[str]] = frozenset({"dear"})  # It takes hundreds of points to adapt.
     # These would chase lucky values.
     replaces: ClassVar[frozenset[str]] = frozenset({
         "differential", "small cloud", "medium cloud", "large cloud", "small local cloud",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -16,9 +16,6 @@ class ParticleMove(FlockMove):
     """v = w v + c1 r1 (p - x) + c2 r2 (n - x), constricted as by Clerc and Kennedy (2002)."""
 
     topology: str = static("ring")
-
-    # It adds nothing measurable to the other moves, and would add to their compilation.
-    by_default: ClassVar[bool] = False
 
     def init(self, search: Search) -> Flock:
         flock = Flock.scattered(search)

@@ -38,6 +38,7 @@ class Landscape(NamedTuple):
     saturation: Any  # One over the height at which the landscape levels off.
     noise: Any  # Relative.
     scale: Any
+    tilt: Any = 1e-3  # The slope that is left on a terrace.
 
 
 def wave(turns: Array) -> Array:
@@ -62,7 +63,7 @@ def landscape(x: Array, shape: Landscape) -> Array:
     z = z - shape.bend * jnp.concatenate([jnp.zeros_like(z[:1]), z[:-1] ** 2])
     z = jnp.where(z > 0, z * shape.skew, z)
     steps = jnp.round(z / jnp.where(shape.terrace > 0, shape.terrace, 1)) * shape.terrace
-    z = jnp.where(shape.terrace > 0, steps + 1e-3 * z, z)
+    z = jnp.where(shape.terrace > 0, steps + shape.tilt * z, z)
     squares = z * z
     squares = squares * jnp.where(shape.quartic, squares / (squares + 0.1), 1)
     cone = jnp.sqrt(squares[1:].sum() + 1e-36)
@@ -168,6 +169,19 @@ def draw_valley(rng: np.random.Generator, dimension: int) -> Landscape:
     return smoothed(draw_landscape(rng, dimension))._replace(frame=frame, bend=bend, power=1.0)
 
 
+def draw_sharp(rng: np.random.Generator, dimension: int) -> Landscape:
+    """One bowl on which slopes mislead: it has level terraces, a ridge, or kinks."""
+    stiffness = 10 ** (rng.uniform(0, 2) * np.linspace(0, 1, dimension))
+    frame = stiffness[:, None] * draw_rotation(rng, dimension, "full")
+    shape = smoothed(draw_landscape(rng, dimension))._replace(frame=frame, bend=np.zeros(dimension))
+    match rng.choice(["terrace", "ridge", "kink"], p=[0.5, 0.35, 0.15]):
+        case "terrace":
+            return shape._replace(terrace=10 ** rng.uniform(-2, -0.3), tilt=0.0)
+        case "ridge":
+            return shape._replace(ridge=10 ** rng.uniform(0, 2))
+    return shape._replace(kink=10 ** rng.uniform(-1, 1))
+
+
 def draw_glass(rng: np.random.Generator, dimension: int) -> Landscape:
     """Periodic couplings between few variables each: many minima, with no bowl to lead the way."""
     terms = 3 * dimension
@@ -236,6 +250,32 @@ def draw_packing(rng: np.random.Generator, dimension: int) -> Packing:
     count = dimension // 2
     radii = 0.5 / count**0.5 * (1 + rng.uniform(0.1, 0.6) * rng.uniform(-1, 1, count))
     return Packing(radii, rng.choice([0.05, 1.0, 1.0]), 30 * rng.uniform(0.6, 1.6, 2))
+
+
+class Chain(NamedTuple):
+    centre: Any
+    stiffness: Any
+    coupling: Any  # Of each variable to the one before.
+    bend: Any
+    ripple: Any
+
+
+def chain(x: Array, shape: Chain) -> Array:
+    """Variables that each meet only their neighbours, so that hundreds cost little."""
+    z = x - shape.centre
+    links = z[1:] - z[:-1] - shape.bend * z[:-1] ** 2
+    own = shape.stiffness * z * z + shape.ripple * wave(4 * z)
+    return own.sum() + shape.coupling * (links * links).sum()
+
+
+def draw_chain(rng: np.random.Generator, dimension: int) -> Chain:
+    return Chain(
+        centre=rng.uniform(-0.85, 0.85, dimension),
+        stiffness=10 ** (rng.uniform(0, 3) * rng.random(dimension)),
+        coupling=10 ** rng.uniform(0, 3) * (rng.random() < 0.6),
+        bend=rng.uniform(0, 2) * (rng.random() < 0.4),
+        ripple=10 ** rng.uniform(-1, 1) * (rng.random() < 0.2),
+    )
 
 
 def by_decades(x: Array, member: tuple[Landscape, Any]) -> Array:

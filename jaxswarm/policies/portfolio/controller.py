@@ -12,17 +12,16 @@ from jax import Array
 from jaxswarm.core.learned import LearnedPolicy, Perceptron, initial_weights
 from jaxswarm.core.policy import SHOWABLE, Search, static
 from jaxswarm.core.score import take
-from jaxswarm.moves import MOVES, Move
+from jaxswarm.moves import DEFAULT_MOVES, MOVES, Move
 from jaxswarm.policies.portfolio import features
 
 if TYPE_CHECKING:
     import distrax
 
 CONTROLLERS = ("learned", "schedule", "random")
-DEFAULT_MOVES = tuple(name for name, move in MOVES.items() if move.by_default)
-# The best that a search found for generated 9-D problems, at 1,000 evaluations a variable.
+# Nearly the best that a search found for generated 9-D problems, at 1,000 evaluations a variable.
 SCHEDULE = (
-    "differential", "medium cloud", "multistart", "medium cloud", "medium cloud", "small cloud",
+    "multistart", "medium cloud", "multistart", "medium cloud", "medium cloud", "small cloud",
     "descent", "small cloud", "small cloud", "probes", "multistart", "descent",
 )  # fmt: skip
 SCHEDULED = "the scheduled move"  # An output that adds to the lean.
@@ -57,6 +56,7 @@ class Controller(LearnedPolicy):
         hidden: The widths of the network's hidden layers.
         opening_swarms: How many swarms of scattered points come before the first turn, unless the
             budget is small.
+        turn_swarms: How many swarms a turn lasts at least, unless the budget is small.
         turn_of_spent, turn_of_budget: A turn lasts the evaluations so far over the first, up to
             the budget over the second.
     """
@@ -72,6 +72,7 @@ class Controller(LearnedPolicy):
     further_lean: float = static(2.5)
     sharpness: float = static(3.0)
     opening_swarms: int = static(4)
+    turn_swarms: int = static(2)
     turn_of_spent: int = static(3)
     turn_of_budget: int = static(24)
 
@@ -105,8 +106,10 @@ class Controller(LearnedPolicy):
 
     @property
     def allowed(self) -> list[Move]:
-        """`moves`, with names looked up."""
+        """`moves`, with names looked up. The default ones take in any that are scheduled."""
         moves: list[Any] = [MOVES.get(m) if isinstance(m, str) else m for m in self.moves]
+        if self.controller == "schedule" and self.moves == DEFAULT_MOVES:
+            moves += [MOVES[name] for name in self.schedule if name in MOVES]
         if not moves or not all(isinstance(move, Move) and move.name for move in moves):
             raise ValueError(
                 f"moves must be a tuple of named Moves and some of {tuple(MOVES)}, not "
@@ -116,7 +119,7 @@ class Controller(LearnedPolicy):
         if len({move.name for move in moves}) < len(moves):
             raise ValueError(f"moves must have distinct names, unlike {self.moves!r}")
         for move in moves:
-            for need in (move.needs | move.shuns | move.uses) - SHOWABLE:
+            for need in (move.needs | move.uses) - SHOWABLE:
                 raise ValueError(
                     f"move {move.name!r} needs {need!r}, not one of {sorted(SHOWABLE)}"
                 )
@@ -136,7 +139,7 @@ class Controller(LearnedPolicy):
         """The moves whose needs are met, and that no other among those replaces."""
         able = [move for move in self.allowed if move.needs <= shows]
         replaced = frozenset().union(*(move.replaces for move in able))
-        return [move for move in able if move.name not in replaced and not move.shuns & shows]
+        return [move for move in able if move.name not in replaced]
 
     def observation(self, record: features.Record, move: Array, search: Search) -> Array:
         """The features that `inputs` names."""

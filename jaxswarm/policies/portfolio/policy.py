@@ -196,11 +196,11 @@ class Portfolio(Controller):
         turn = jnp.minimum(
             search.nfev // self.turn_of_spent, search.max_evals // self.turn_of_budget
         )
+        swarms = 1 if "dear" in search.shows else self.turn_swarms
         return memory.replace(
             record=record,
             move=self.pick(observation, search),
-            turn_ends=search.nfev
-            + jnp.maximum(turn, self.size * (1 if "dear" in search.shows else 2)),
+            turn_ends=search.nfev + jnp.maximum(turn, swarms * self.size),
             due=jnp.int32(_ENTRY),
         ), observation
 
