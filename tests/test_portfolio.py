@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
+from trials import alone
 
 import jaxswarm
 from jaxswarm import Portfolio
@@ -93,6 +94,23 @@ def test_a_descent_runs_along_a_ridge_by_differences():
     policy = Forced(moves=tuple(MOVES), move=list(MOVES).index("descent"))
     ours = jaxswarm.minimize(landscape, BOX, args=(kind,), policy=policy, max_evals=1500, target=0)
     assert ours.fun < 1e-3 < theirs.fun
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_first_start_is_the_best_point_and_each_step_costs_a_slope_and_one_trial(seed):
+    def raised(x):
+        return 100 + ((x - CENTRE) ** 2 * np.linspace(1, 2, D)).sum()
+
+    options = {"policy": alone("multistart"), "gradient": False, "record": True, "seed": seed}
+    seen = jaxswarm.minimize(raised, BOX, max_evals=1500, **options).evaluations
+    opening = (seen.move != "multistart").sum()
+    x, values = seen.x[opening:], seen.fun[opening:]
+    np.testing.assert_allclose(x[0], seen.x[seen.fun[:opening].argmin()])
+    steps = values[:: D + 1][:5]
+    assert (np.diff(steps) < -1e-4).all()
+    # Once it has converged, it only looks again with central differences before it starts anew.
+    converged = np.argmax(values < 100 + 1e-12)
+    assert 0 < np.argmax(values[converged:] > 101) <= 2 * (D + 1) + 2 * (2 * D + 1)
 
 
 def test_a_descent_takes_up_the_shape_that_a_cloud_has_learned():

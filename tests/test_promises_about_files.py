@@ -23,7 +23,7 @@ import jaxswarm
 from jaxswarm.experiments.checkpoint import Checkpoint
 from jaxswarm.files.leaves import named_leaves
 from jaxswarm.files.storage import FORMAT_VERSION, load_tree
-from jaxswarm.moves import MOVES, cloud, descent
+from jaxswarm.moves import MOVES, cloud, descent, line_search
 from jaxswarm.running import programs
 
 FOLDER = Path(__file__).parent / "fixtures"
@@ -34,13 +34,17 @@ FILES = sorted(FOLDER.glob("format*/*"))
 def points_as_they_were():
     """These files' clouds drew independently, never grew and restarted anywhere.
 
-    Their differences had one size.
+    Their descents took differences of one size, always tried several lengths, and settled late.
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cloud, "orthogonal", lambda z: z)
         patch.setattr(cloud, "_YOUTH", 1)
         patch.setattr(cloud, "_RETURN_ODDS", 0)
         patch.setattr(descent, "_offset_scale", lambda state: 1)
+        patch.setattr(descent, "_BLIND_FIRST_STEP", descent._EXACT_FIRST_STEP)
+        patch.setattr(descent, "_FIRST_FROM_BEST", 0)
+        patch.setattr(line_search, "_LONE_TRIALS", 0)
+        patch.setattr(line_search, "_SETTLED", np.inf)
         programs._jitted.cache_clear()
         yield
     programs._jitted.cache_clear()

@@ -19,7 +19,8 @@ from jaxswarm.moves.descent_state import CENTRAL, EXACT, Descent
 from jaxswarm.moves.line_search import LENGTHS
 from jaxswarm.moves.move import Move, Report
 
-_FIRST_STEP = 0.05
+_EXACT_FIRST_STEP, _BLIND_FIRST_STEP = 0.05, 0.2  # Differences make each further step dearer.
+_FIRST_FROM_BEST = 1  # Attempts that start at the best point, wherever the later ones do.
 _GROWTH = 3  # Of the step, while the slope does not level off.
 _HOPS = (0.01, 0.3)  # How far from the best point a restart lands.
 _MOST_REDRAWN = 4  # Neighbouring variables, which often belong to one part of a model.
@@ -57,7 +58,8 @@ class DescentMove(Move):
     def enter(self, old: Descent, search: Search, others: Mapping[str, Any]) -> Descent:
         box, ended = search.box, line_search.lowest(old)[1]
         # A descent leaves its own path for a better point that another move has found.
-        overtaken = jnp.logical_not(self.anywhere) & (search.best.standing != old.descended_to)
+        follows = jnp.logical_not(self.anywhere) | (old.restarts < _FIRST_FROM_BEST)
+        overtaken = follows & (search.best.standing != old.descended_to)
         # A blind start may have stalled in the wrong stretch, so the best one goes on in another.
         leads = (old.started_at < jnp.inf) & (ended.standing == search.best.standing)
         overtaken |= old.finished & leads & best_is_small(search)
@@ -92,7 +94,8 @@ class DescentMove(Move):
         along = box.width * (line.direction[:, None] * lengths)
         if exact is True:
             return Proposal(descent.stretch.outward(box, descent.x + along), wants_gradient=True)
-        tried = jnp.where(exact | (descent.age == 0), 1, 2 if box.dimension < 4 else len(LENGTHS))
+        alone = line_search.is_lone(line, exact) | (descent.age == 0)
+        tried = jnp.where(alone, 1, 2 if box.dimension < 4 else len(LENGTHS))
         taken, needed = differences.plan(box.dimension, descent.sensed, descent.method, count)
         on_line = descent.sensed < 0
         offsets = differences.displacements(box, descent.x, taken, _offset_scale(descent))
@@ -216,7 +219,8 @@ def _aim(descent: Descent, slope: Array, search: Search) -> Descent:
     inverse_hessian = select(curved, updated, descent.inverse_hessian)
     newton = jnp.where(held, 0, -inverse_hessian.times(free))
     informed = (descent.informed | curved) & ((newton * free).sum() < 0)
-    steepest = -_FIRST_STEP * free / jnp.where(free.any(), abs(free).max(), 1)
+    first_step = jnp.where(descent.method == EXACT, _EXACT_FIRST_STEP, _BLIND_FIRST_STEP)
+    steepest = -first_step * free / jnp.where(free.any(), abs(free).max(), 1)
     direction = jnp.where(informed, newton, steepest)
     length = jnp.where(curved | ~s.any(), 1, _GROWTH * line.length)
     length = jnp.minimum(length, 1 / abs(direction).max())

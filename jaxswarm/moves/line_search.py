@@ -10,18 +10,25 @@ from jax import Array
 from jaxswarm.core.policy import Feedback, Search
 from jaxswarm.core.score import Score, select, take
 from jaxswarm.moves import common
-from jaxswarm.moves.descent_state import CENTRAL, Descent, Kink
+from jaxswarm.moves.descent_state import CENTRAL, Descent, Kink, Line
 
-LENGTHS = (1.0, 0.3, 2.8)  # Without a gradient a step tries several at once.
-_BLIND_BACKOFF, _BACKOFFS = 0.02, (0.05, 0.5)  # Without a gradient, and the range with one.
+LENGTHS = (1.0, 0.3, 2.8)  # Without a gradient, a line tries these at once if its lone trial fails.
+_LONE_TRIALS = 1
+_BLIND_BACKOFF, _BACKOFFS = 0.02, (0.05, 0.5)  # After several lengths; the range after one.
 # An explorer that pays for differences is dropped at once if it lags by this many times its gain.
 _EXPLORERS_LEAD = 20
 # Failed or idle steps in a row that end an attempt. Differences make each one dearer.
 _EXACT_PATIENCE, _INFORMED_PATIENCE, _UNINFORMED_PATIENCE = 12, 4, 5
+_SETTLED = 0.8  # Steps that change the value by under eps to this power follow differences' noise.
 _EXACT_KINK, _BLIND_KINK = 3, 1  # Failures in a row that suggest a kink.
 _MOST_CROSSINGS = 4
 _LEAST_CROSSING = 100  # Its rise, in roundings of the value.
 _HEADWAY = 0.1  # Below the lowest point that a crossing left, as a share of the last rise.
+
+
+def is_lone(line: Line, exact: Any) -> Array:
+    """Whether the next trial has one length."""
+    return exact | (line.failures < _LONE_TRIALS)
 
 
 def told(
@@ -29,10 +36,11 @@ def told(
 ) -> tuple[Descent, Array, Array]:
     """Moves to the best point tried if it is better or lies across a kink, or else backs off.
 
-    With a gradient the next length is the minimum of the parabola through f(0), f'(0) and f(1):
+    After a lone trial the next length is the minimum of the parabola through f(0), f'(0) and f(1):
     -f'(0) / (2 (f(1) - f(0) - f'(0))). Returns the slope too, and whether it is new.
     """
     box, line, tried = search.box, descent.line, feedback.score[: len(LENGTHS)]
+    blind = jnp.logical_not(exact)
     winner = search.relax(tried).argbest()
     x, score = take(feedback.points[:, : len(LENGTHS)], winner[None]), tried.take(winner)
     kink, crosses = _crossed(descent, score, exact, explores)
@@ -45,12 +53,16 @@ def told(
     fall = -(descent.slope * step).sum() * descent.unit
     backoff, (least, most) = fall / (2 * (rise + fall)), _BACKOFFS
     backoff = jnp.where(backoff > least, jnp.minimum(backoff, most), least)
-    backoff = jnp.where(exact, backoff, _BLIND_BACKOFF)
+    backoff = jnp.where(is_lone(line, exact), backoff, _BLIND_BACKOFF)
     length = line.length * jnp.where(moved, take(jnp.asarray(LENGTHS, box.dtype), winner), backoff)
     failures = jnp.where(moved, 0, line.failures + 1)
     patience = jnp.where(descent.informed, _INFORMED_PATIENCE, _UNINFORMED_PATIENCE)
     flat = ~(abs(rise) > common.rounding(descent.score.value))
-    stuck = ~moved & (flat | (failures > jnp.where(exact, _EXACT_PATIENCE, patience)))
+    stuck = ~moved & (
+        flat | (failures > jnp.where(exact, _EXACT_PATIENCE, _LONE_TRIALS + patience))
+    )
+    noise = jnp.finfo(box.dtype).eps ** _SETTLED * abs(descent.score.value)
+    stuck |= blind & descent.informed & (jnp.maximum(abs(fall), abs(rise)) < noise)
     # A gradient that never led downhill is zero, NaN or wrong; one that did has converged.
     hopeless = jnp.where(exact, descent.gain > 0, descent.method == CENTRAL)
     idle = jnp.where(common.is_spent(gain, score.value, search), descent.idle + 1, 0)
@@ -67,11 +79,11 @@ def told(
         ),
         kink=kink,
         method=descent.method + retry,
-        sensed=jnp.where((moved & jnp.logical_not(exact)) | retry, 0, jnp.int32(-1)),
+        sensed=jnp.where((moved & blind) | retry, 0, jnp.int32(-1)),
         idle=idle,
         gain=gain,
         finished=(stuck & (hopeless | (descent.score.value == jnp.inf)))
-        | (lags & jnp.logical_not(exact))
+        | (lags & blind)
         | (idle > jnp.where(exact, _EXACT_PATIENCE, _INFORMED_PATIENCE)),
     )
     return descent, slope, moved & exact
@@ -91,7 +103,7 @@ def _crossed(descent: Descent, score: Score, exact: Any, explores: Any) -> tuple
     """
     kink, rise = descent.kink, score.value - descent.score.value
     crosses = (
-        (descent.line.failures >= jnp.where(exact, _EXACT_KINK, _BLIND_KINK))
+        (descent.line.failures >= jnp.where(exact, _EXACT_KINK, _LONE_TRIALS + _BLIND_KINK))
         & (descent.informed & jnp.logical_not(explores) & (kink.crossings < _MOST_CROSSINGS))
         & (jnp.logical_not(exact) | (descent.gain > 0))  # The gradient may be wrong.
         & (rise > _LEAST_CROSSING * common.rounding(descent.score.value))
