@@ -23,6 +23,7 @@ def batch(**options):
     shared |= {"x0": START, "target": -3.0, "history": 8, "constraints": lambda x, shift: x[0] - 1}
     trained = jaxswarm.load_policy("portfolio")  # These others would only take time to compile.
     policy = trained.replace(moves=tuple(m for m in trained.moves if m not in ("sqp", "model")))
+    policy = policy.replace(opening_swarms=4)  # No descent converges in the first quarter.
     return jaxswarm.minimize_batch(tilted, BOX, policy=policy, **shared | options)
 
 
