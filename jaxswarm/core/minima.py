@@ -126,8 +126,12 @@ class Minima(struct.PyTreeNode):
         return jnp.where(foretold & aimed & (distance < _NEAR), slot, -1).max()
 
     def at(self, slot: Array) -> tuple[Array, Score]:
-        slot = jnp.maximum(slot, 0)
-        return take(self.x, slot[None]), self.score.take(slot)
+        # With a gather, XLA would work out `slot` again for each coordinate, one lane at a time.
+        chosen = lax.iota(jnp.int32, self.x.shape[1]) == slot
+        x, score = jax.tree.map(
+            lambda leaf: jnp.where(chosen, leaf, 0).sum(-1), (self.x, self.score)
+        )
+        return x[:, None], score
 
     def in_order(self, count: int) -> tuple[Array, Score]:
         """The best few, best first."""

@@ -30,6 +30,7 @@ UNLIMITED = 2**31 - 1
 _COHORTS = 256
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _STEPS_BETWEEN_WAITS = 8  # An accelerator waits for the host at each test of a loop's condition.
+_LANES_FOR_EACH_WAITING = 8  # Settling costs several steps, so a CPU lets some lanes wait for it.
 
 Outcome = tuple[Result, Tally | None]
 
@@ -305,10 +306,13 @@ class _Group:
         def goes_on(state: Any) -> Array:
             return (state[2][0].sum() > few) & (state[1] > 0)
 
+        def few_wait(here: Array, unsettled: Array, ready: Array) -> Array:
+            return _LANES_FOR_EACH_WAITING * unsettled.sum() < here.sum()
+
         def steps(state: Any) -> Any:
             if not self.lanes.on_cpu:
                 return lax.fori_loop(0, _STEPS_BETWEEN_WAITS, lambda _, state: step(state), state)
-            return lax.while_loop(lambda state: goes_on(state) & ~state[2][1].any(), step, state)
+            return lax.while_loop(lambda state: goes_on(state) & few_wait(*state[2]), step, state)
 
         def settle_and_steps(state: Any) -> Any:
             runs, effort, (_, unsettled, _) = state
